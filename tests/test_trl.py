@@ -11,7 +11,7 @@ from pipeline.lm.reward_model import RewardModel
 from pipeline.stages.trying import Bench
 
 SMALL = {"max_steps": 6, "logging_steps": 1, "use_cpu": True, "bf16": False, "report_to": "none"}
-SMALL |= {"save_strategy": "no", "learning_rate": 3e-3, "gradient_checkpointing": False}
+SMALL |= {"save_strategy": "no", "learning_rate": 3e-3, "activation_checkpointing": False}
 
 
 @pytest.fixture(params=["tiny", "tiny_chat"])

@@ -1,9 +1,9 @@
 """`preftune generate` and `preftune score`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from itertools import batched
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -15,9 +15,9 @@ from pipeline.errors import PreftuneError
 from pipeline.prompt_sources import read_texts
 from pipeline.run import Run
 from pipeline.tables import read_rows
+lazy from pipeline.stages.trying import Bench
 
 CHUNK = 128  # rows between two writes
-T = TypeVar("T")
 
 
 def generate(
@@ -39,10 +39,8 @@ def generate(
     )
     if not prompts:
         raise PreftuneError(f"{file} has no prompts")
-    from pipeline.stages.trying import Bench
-
     bench = Bench(run, seed)
-    for chunk in _chunks(prompts):
+    for chunk in batched(prompts, CHUNK, strict=False):
         for prompt, reply in zip(chunk, bench.generate(chunk, best_of), strict=True):
             print(_row(prompt, reply=reply) if file else printable(reply))
 
@@ -65,17 +63,11 @@ def score(
         raise PreftuneError("give either a prompt and a reply, or --file")
     if not pairs:
         raise PreftuneError(f"{file} has no rows")
-    from pipeline.stages.trying import Bench
-
     bench = Bench(run)
-    for chunk in _chunks(pairs):
+    for chunk in batched(pairs, CHUNK, strict=False):
         scores = bench.scores([prompt for prompt, _ in chunk], [[reply] for _, reply in chunk])
         for (prompt, reply), (value,) in zip(chunk, scores, strict=True):
             print(_row(prompt, reply=reply, score=value) if file else f"{value:.4f}")
-
-
-def _chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + CHUNK] for start in range(0, len(items), CHUNK))
 
 
 def _row(prompt: str, **cells: Any) -> str:

@@ -66,7 +66,7 @@ def _prepare(folder: Path | None, name: str, **variants: bool) -> Path:
     return folder
 
 
-def _run(task: "Task", seed: int, folder: Path, details: str) -> None:
+def _run(task: Task, seed: int, folder: Path, details: str) -> None:
     from pipeline.toys.outputs import run_task
 
     result = run_task(task, seed, folder)

@@ -37,7 +37,7 @@ def decode(
         cache = Cache(layers=[_ReservedLayer(capacity) for _ in range(trunk.config.num_hidden_layers)])
     else:
         cache = DynamicCache(config=trunk.config)
-    # Newer transformers releases renamed this argument.
+    # The GPU check runs on transformers 5.17, which has the second name.
     keyword = "cache" if "cache" in inspect.signature(trunk.forward).parameters else "past_key_values"
 
     def advance(tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import batched
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -102,6 +102,5 @@ def passages(text: str, tokenizer: PreTrainedTokenizerBase, shortest: int, longe
 
 
 def _with_lengths(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, int]]:
-    texts = iter(texts)
-    while batch := list(islice(texts, TOKENIZER_BATCH)):
+    for batch in map(list, batched(texts, TOKENIZER_BATCH)):
         yield from zip(batch, map(len, tokenizer(batch, verbose=False)["input_ids"]), strict=True)

@@ -1,6 +1,5 @@
 """Supervised fine-tuning on reference replies, through TRL's SFTTrainer."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -67,7 +66,6 @@ def fine_tune(
     Accelerator(mixed_precision="no")
     cpu_kernels.install(model.base_model, dtype)
     disable_progress_bars()
-    warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated")  # 5.17 has no other name
     with TemporaryDirectory() as scratch, explaining_memory("lower memory.microbatch_tokens"):
         arguments = SFTConfig(
             scratch,
@@ -75,7 +73,7 @@ def fine_tune(
             learning_rate=settings.lr,
             per_device_train_batch_size=microbatch,
             gradient_accumulation_steps=batch // microbatch,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,  # TRL's default is on, and `fit_for_training` has seen to it
             completion_only_loss=True,
             max_length=None,
             seed=config.seed % 2**32,

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,8 +21,6 @@ from torch import Tensor
 from pipeline.errors import PreftuneError
 
 IDLE_LIMIT = timedelta(days=365)  # the other ranks wait for as long as people label
-T = TypeVar("T")
-Items = TypeVar("Items", Sequence[Any], Tensor)
 
 _channel: Any = None  # carries Python objects between the processes; None when there is one
 _objects: dict[int, Any] = {}
@@ -36,13 +34,15 @@ def size() -> int:
     return dist.get_world_size() if getattr(_thread, "is_together", False) else 1
 
 
-def share(items: Items) -> Items:
+def share[Items: (Sequence[Any], Tensor)](items: Items) -> Items:
     """This rank's run of the items. It may be empty."""
     rank, count = (dist.get_rank(), size()) if size() > 1 else (0, 1)
     return items[len(items) * rank // count : len(items) * (rank + 1) // count]
 
 
-def spread(function: Callable[[Items], Sequence[T]], items: Items) -> list[T]:
+def spread[Items: (Sequence[Any], Tensor), T](
+    function: Callable[[Items], Sequence[T]], items: Items
+) -> list[T]:
     """`function(items)`, with each rank doing its share. Tensors in the results must be on the CPU."""
     if size() == 1:
         return list(function(items)) if len(items) else []
@@ -67,7 +67,7 @@ def add_up(*tensors: Tensor) -> None:
             pending.wait()
 
 
-class Shared(Generic[T]):
+class Shared[T]:
     """An object that every rank makes for itself. Functions and `args` must be picklable."""
 
     def __init__(self, make: Callable[..., T], *args: Any, **first_rank_only: Any) -> None:

@@ -53,7 +53,7 @@ def arguments(job: Job, **settings: Any) -> dict[str, Any]:
         "bf16": job.bf16,
         "use_cpu": DEVICE.type == "cpu",
         "optim": "adamw_torch_fused",
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,

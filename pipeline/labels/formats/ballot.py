@@ -1,6 +1,5 @@
 """What all label formats have in common: a prompt, named candidates, and votes."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -83,7 +82,8 @@ def find_prompt(row: Row, columns: Columns) -> str | None:
 
 def split_shared(texts: list[str]) -> tuple[str, list[str]]:
     """The prompt that whole texts share, and what follows it in each. The parts rebuild each text."""
-    shared = os.path.commonprefix(texts)  # noqa: RUF071
+    first, last = min(texts, default=""), max(texts, default="")  # what these two share, all share
+    shared = first[: next((index for index, letter in enumerate(first) if letter != last[index]), None)]
     if conversations.is_transcript(shared):
         end = shared.rindex(conversations.ASSISTANT_TURN) + len(conversations.ASSISTANT_TURN)
     else:
