@@ -25,12 +25,12 @@ from typing import Any
 import httpx
 from playwright.sync_api import Page, sync_playwright
 
-from pipeline.labels.store import PEOPLE, Question
-from pipeline.plan import Plan
-from pipeline.run import Run
-from pipeline.stages.prompts import prepare_prompts
+from preftune.labels.store import PEOPLE, Question
+from preftune.run.folder import Run
+from preftune.run.plan import Plan
+from preftune.stages.prompts import prepare_prompts
 
-PREFTUNE = [sys.executable, "-m", "pipeline"]
+PREFTUNE = [sys.executable, "-m", "preftune"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 PATIENCE_SECONDS = 120
 # From the key event to the end of the frame that draws the next question.

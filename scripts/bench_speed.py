@@ -25,8 +25,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
-from pipeline.lm.device import choose_placement
-from pipeline.prompt_sources import SHIPPED
+from preftune.compute.device import choose_placement
+from preftune.data.prompt_sources import SHIPPED
 
 WORKERS = Path(__file__).resolve().parent / "speed"
 PEERS = {"old": "trl==1.12.0", "new": "trl"}

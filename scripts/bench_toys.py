@@ -24,12 +24,12 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper
 from torch import Tensor
 
-from pipeline.digest import derive_seed
-from pipeline.toys import tasks
-from pipeline.toys.agent import restrict
-from pipeline.toys.rollouts import evaluate
-from pipeline.toys.tasks import Task
-from pipeline.toys.training import Recipe
+from preftune.digest import derive_seed
+from preftune.toys import tasks
+from preftune.toys.agent import restrict
+from preftune.toys.rollouts import evaluate
+from preftune.toys.tasks import Task
+from preftune.toys.training import Recipe
 
 GIVE_UP_SECONDS = 10
 

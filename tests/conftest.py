@@ -7,9 +7,9 @@ import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
-from pipeline import cli
-from pipeline.prompt_sources import SHIPPED
-from pipeline.run import Run
+from preftune.cli import main as cli
+from preftune.data.prompt_sources import SHIPPED
+from preftune.run.folder import Run
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.08}
 TEMPLATE = (

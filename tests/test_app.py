@@ -13,13 +13,13 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from labeling_ui.project import Attempt, Project
-from labeling_ui.server import build_app, serving
-from pipeline.errors import PreftuneError
-from pipeline.labels.desk import Desk, Task
-from pipeline.labels.store import PEOPLE, Question, Store
-from pipeline.plan import Plan
-from pipeline.stages.people import People
+from preftune.errors import PreftuneError
+from preftune.labels.desk import Desk, Task
+from preftune.labels.store import PEOPLE, Question, Store
+from preftune.run.plan import Plan
+from preftune.runner.people import People
+from preftune_ui.project import Attempt, Project
+from preftune_ui.server import build_app, serving
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 AWKWARD = ["<b>x</b>", "$5 or $6 ${1+1} {{y}}", "![i](/fetched.png) <img src=/fetched.png>", "   lead\n\nend"]
@@ -281,7 +281,7 @@ def test_another_address_needs_logins_and_they_stay_out_of_the_run(make_run, tmp
 
 def test_a_person_labels_then_judges_blind_and_the_run_goes_on_by_itself(app, make_run):
     run = make_run(labeler__kind="human", labels__total=6, eval__comparisons=4, ppo__lr=0.01)
-    command = [sys.executable, "-m", "pipeline", "run", "smoke", "--dir", run.folder]
+    command = [sys.executable, "-m", "preftune", "run", "smoke", "--dir", run.folder]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             app.url = next(line for line in process.stderr if "http://" in line).split()[-1]

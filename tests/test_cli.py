@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pipeline import recipes
-from pipeline.run import Run
+from preftune.run import recipes
+from preftune.run.folder import Run
 
 
 @pytest.mark.parametrize("name", recipes.recipe_names())
@@ -72,7 +72,7 @@ def test_a_folder_with_someones_files_is_not_overwritten(preftune, tmp_path):
 
 
 def test_status_imports_no_heavy_library(make_run):
-    command = [sys.executable, "-X", "importtime", "-m", "pipeline", "status", make_run().folder]
+    command = [sys.executable, "-X", "importtime", "-m", "preftune", "status", make_run().folder]
     lines = subprocess.run(command, check=True, capture_output=True, text=True).stderr.splitlines()
     assert not {"torch", "transformers", "gradio", "numpy"} & {line.split("|")[-1].strip() for line in lines}
 

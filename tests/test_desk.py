@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
-from pipeline.errors import PreftuneError
-from pipeline.labels import quality
-from pipeline.labels.desk import BadAnswer, Desk, Task
-from pipeline.labels.store import PEOPLE, Question, Store
-from pipeline.labels.team import add_known_questions, password_matches, read_logins
+from preftune.errors import PreftuneError
+from preftune.labels import quality
+from preftune.labels.desk import BadAnswer, Desk, Task
+from preftune.labels.store import PEOPLE, Question, Store
+from preftune.labels.team import add_known_questions, password_matches, read_logins
 
 
 class Clock:

@@ -7,16 +7,17 @@ from test_reward_model import picks_of, untrained
 from test_tuner import finish, make_tuner
 from torch.testing import assert_close
 
-from pipeline.config import Reward
-from pipeline.errors import PreftuneError
-from pipeline.lm import cpu_kernels, warm_start
-from pipeline.lm.device import choose_placement
-from pipeline.lm.model import LanguageModel
-from pipeline.lm.packing import Group
-from pipeline.lm.reward_training import train_on
-from pipeline.lm.seeding import seeded
-from pipeline.ppo import optimizer
-from pipeline.recipes import build_config
+from preftune.compute import optimizer
+from preftune.compute.device import choose_placement
+from preftune.compute.seeding import seeded
+from preftune.config import Reward
+from preftune.errors import PreftuneError
+from preftune.lm import cpu_kernels
+from preftune.lm.model import LanguageModel
+from preftune.lm.packing import Group
+from preftune.reward.training import train_on
+from preftune.run.recipes import build_config
+from preftune.tuning import warm_start
 
 needs_bf16 = pytest.mark.skipif(
     not cpu_kernels.applies_to(torch.ones(1).bfloat16()), reason="this CPU has no bf16 matrix products"

@@ -7,15 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from pipeline.conversations import as_messages, pack
-from pipeline.errors import PreftuneError
-from pipeline.labels.export import export_picks
-from pipeline.labels.formats import openai
-from pipeline.labels.formats.ballot import Columns, split_shared
-from pipeline.labels.reading import read_labels
-from pipeline.labels.store import Pick
-from pipeline.plan import Plan
-from pipeline.runner import run_all
+from preftune.data.conversations import as_messages, pack
+from preftune.errors import PreftuneError
+from preftune.labels.export import export_picks
+from preftune.labels.formats import openai
+from preftune.labels.formats.ballot import Columns, split_shared
+from preftune.labels.reading import read_labels
+from preftune.labels.store import Pick
+from preftune.run.plan import Plan
+from preftune.runner.steps import run_all
 
 HEADER = "prompt,candidate_0,candidate_1,candidate_2,best\n"
 

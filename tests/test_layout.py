@@ -5,25 +5,25 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.errors import PreftuneError
-from pipeline.labels.store import PEOPLE, SCHEMA_VERSION, Store
+from preftune.errors import PreftuneError
+from preftune.labels.store import PEOPLE, SCHEMA_VERSION, Store
 
 ROOT = Path(__file__).parent.parent
 ABOVE = (
-    "pipeline.cli",
-    "pipeline.commands",
-    "pipeline.runner",
-    "pipeline.stages",
-    "pipeline.run",
-    "pipeline.plan",
+    "preftune.cli.main",
+    "preftune.cli.options",
+    "preftune.runner.steps",
+    "preftune.stages",
+    "preftune.run.folder",
+    "preftune.run.plan",
     "labeling_ui",
 )
 FORBIDDEN = {
-    "pipeline/ppo": (*ABOVE, "pipeline.lm", "pipeline.labels", "pipeline.toys", "transformers", "gymnasium"),
-    "pipeline/labels": (*ABOVE, "pipeline.lm", "pipeline.ppo", "pipeline.toys", "torch", "transformers"),
-    "pipeline/lm": (*ABOVE, "pipeline.toys"),
-    "pipeline/toys": (*ABOVE, "pipeline.lm", "transformers"),
-    "pipeline/stages": ("pipeline.cli", "pipeline.commands", "pipeline.runner"),
+    "pipeline/ppo": (*ABOVE, "preftune.lm", "preftune.labels", "preftune.toys", "transformers", "gymnasium"),
+    "pipeline/labels": (*ABOVE, "preftune.lm", "preftune.ppo", "preftune.toys", "torch", "transformers"),
+    "pipeline/lm": (*ABOVE, "preftune.toys"),
+    "pipeline/toys": (*ABOVE, "preftune.lm", "transformers"),
+    "pipeline/stages": ("preftune.cli.main", "preftune.cli.options", "preftune.runner.steps"),
 }
 
 

@@ -12,19 +12,19 @@ from test_tuner import count_e
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline.config import Prompts, Sampling
-from pipeline.conversations import pack
-from pipeline.errors import PreftuneError
-from pipeline.lm.device import choose_placement
-from pipeline.lm.model import LanguageModel
-from pipeline.lm.packing import Group
-from pipeline.lm.prompts import Fitter
-from pipeline.lm.sampling import Sampler
-from pipeline.lm.seeding import seeded
-from pipeline.lm.tuner import Tuner
-from pipeline.recipes import build_config
-from pipeline.runner import run_all
-from pipeline.stages import models
+from preftune.compute.device import choose_placement
+from preftune.compute.seeding import seeded
+from preftune.config import Prompts, Sampling
+from preftune.data.conversations import pack
+from preftune.errors import PreftuneError
+from preftune.lm.fitting import Fitter
+from preftune.lm.model import LanguageModel
+from preftune.lm.packing import Group
+from preftune.lm.sampling import Sampler
+from preftune.run.recipes import build_config
+from preftune.runner import models
+from preftune.runner.steps import run_all
+from preftune.tuning.tuner import Tuner
 
 CPU = choose_placement("cpu", "fp32")
 WIDE = {"intermediate_size": 64, "num_key_value_heads": 1, "pad_token_id": 0}

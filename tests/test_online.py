@@ -6,15 +6,15 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from pipeline.labels.store import Store
-from pipeline.lm.summaries import summary_stats
-from pipeline.plan import Plan
-from pipeline.recipes import build_config
-from pipeline.rounds import Round, schedule
-from pipeline.runner import run_all
-from pipeline.stages import models
-from pipeline.stages.label import label
-from pipeline.stages.people import People
+from preftune.labels.store import Store
+from preftune.report.summaries import summary_stats
+from preftune.run.plan import Plan
+from preftune.run.recipes import build_config
+from preftune.run.rounds import Round, schedule
+from preftune.runner import models
+from preftune.runner.people import People
+from preftune.runner.steps import run_all
+from preftune.stages.label import label
 
 TASTES = """
 def spaces(prompt, reply):

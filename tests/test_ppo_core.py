@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
-from pipeline.errors import PreftuneError
-from pipeline.ppo.advantages import Transitions, gae, subtract_siblings
-from pipeline.ppo.kl import KLController, penalised_rewards
-from pipeline.ppo.losses import policy_loss, value_loss
-from pipeline.ppo.masked import whiten
-from pipeline.ppo.optimizer import MasterAdam
-from pipeline.ppo.preference import choice_accuracy, choice_loss
-from pipeline.ppo.update import Experience, Prediction, UpdateSettings, update
+from preftune.compute.optimizer import MasterAdam
+from preftune.errors import PreftuneError
+from preftune.ppo.advantages import Transitions, gae, subtract_siblings
+from preftune.ppo.kl import KLController, penalised_rewards
+from preftune.ppo.losses import policy_loss, value_loss
+from preftune.ppo.masked import whiten
+from preftune.ppo.preference import choice_accuracy, choice_loss
+from preftune.ppo.update import Experience, Prediction, UpdateSettings, update
 
 NAN = math.nan
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.config import Prompts
-from pipeline.errors import PreftuneError
-from pipeline.prompt_sources import read_texts
+from preftune.config import Prompts
+from preftune.data.prompt_sources import read_texts
+from preftune.errors import PreftuneError
 
 
 def read(path, **settings):

@@ -8,9 +8,9 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from pipeline.plan import Plan
-from pipeline.runner import run_all
-from pipeline.stages.warm_start import warm_start
+from preftune.run.plan import Plan
+from preftune.runner.steps import run_all
+from preftune.stages.warm_start import warm_start
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 # On the second rank, it fails once it has been called often enough.
@@ -27,7 +27,7 @@ def score(prompt, reply):
 
 
 def on_two_ranks(run):
-    command = [*TORCHRUN, "-m", "pipeline", "run", "smoke", "--dir", run.folder]
+    command = [*TORCHRUN, "-m", "preftune", "run", "smoke", "--dir", run.folder]
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
@@ -86,7 +86,7 @@ def test_an_error_on_the_second_rank_is_reported_and_the_run_resumes_exactly(mak
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_no_thread_of_the_channel_is_left_to_abort_the_exit(tmp_path):
     (tmp_path / "idle.py").write_text(
-        "from pathlib import Path; from pipeline.ppo import ranks; ranks.launch(lambda: None)\n"
+        "from pathlib import Path; from preftune.ppo import ranks; ranks.launch(lambda: None)\n"
         "assert not any('gloo' in name.read_text() for name in Path('/proc/self/task').glob('*/comm'))"
     )
     done = subprocess.run([*TORCHRUN, tmp_path / "idle.py"], capture_output=True, text=True, timeout=200)

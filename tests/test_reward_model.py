@@ -12,26 +12,26 @@ from conftest import save_tiny_model
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification, pipeline
 
-from pipeline.config import Labeler, Reward
-from pipeline.errors import PreftuneError
-from pipeline.labels.store import Pick
-from pipeline.lm.classifier import Classifier
-from pipeline.lm.device import choose_placement
-from pipeline.lm.model import LanguageModel
-from pipeline.lm.reward_head import Questions, estimate_prior, fit_weights
-from pipeline.lm.reward_model import RewardModel, Views
-from pipeline.lm.reward_training import (
+from preftune.compute.device import choose_placement
+from preftune.compute.seeding import seeded
+from preftune.config import Labeler, Reward
+from preftune.errors import PreftuneError
+from preftune.labels.store import Pick
+from preftune.lm.model import LanguageModel
+from preftune.reward.classifier import Classifier
+from preftune.reward.head import Questions, estimate_prior, fit_weights
+from preftune.reward.model import RewardModel, Views
+from preftune.reward.surface import surface
+from preftune.reward.training import (
     fine_tune,
     fit_head,
     fit_head_then_trunk,
     frozen_questions,
     informative,
 )
-from pipeline.lm.reward_validation import assign_folds, by_question, validate
-from pipeline.lm.seeding import seeded
-from pipeline.lm.surface import surface
-from pipeline.lm.tuner import Tuner
-from pipeline.recipes import build_config
+from preftune.reward.validation import assign_folds, by_question, validate
+from preftune.run.recipes import build_config
+from preftune.tuning.tuner import Tuner
 
 CPU = choose_placement("cpu", "fp32")
 
@@ -102,7 +102,7 @@ def test_a_new_process_gives_the_same_scores_and_a_missing_head_is_an_error(tiny
     model.save(tmp_path)
     shutil.rmtree(tmp_path / "source")
     script = (
-        "import sys; from pipeline.lm.reward_model import RewardModel, choose_placement;"
+        "import sys; from preftune.reward.model import RewardModel, choose_placement;"
         "print(RewardModel.load(sys.argv[1], choose_placement('cpu', 'fp32'))(['A', 'B'], [' x', ' y']))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path])

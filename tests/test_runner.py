@@ -11,18 +11,18 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline.errors import PreftuneError
-from pipeline.files import replacing
-from pipeline.lm.normalising import reference_samples
-from pipeline.plan import Plan
-from pipeline.runner import run_all
-from pipeline.stages import models
-from pipeline.stages.evaluate import Side, _ask_model
-from pipeline.stages.label import label
-from pipeline.stages.reward import reward
-from pipeline.stages.trying import Bench
+from preftune.data.files import replacing
+from preftune.errors import PreftuneError
+from preftune.reward.normalising import reference_samples
+from preftune.run.plan import Plan
+from preftune.runner import models
+from preftune.runner.steps import run_all
+from preftune.runner.trying import Bench
+from preftune.stages.evaluate import Side, _ask_model
+from preftune.stages.label import label
+from preftune.stages.reward import reward
 
-PREFTUNE = [sys.executable, "-m", "pipeline"]
+PREFTUNE = [sys.executable, "-m", "preftune"]
 
 
 def hear_ctrl_c():
@@ -90,7 +90,7 @@ def test_only_stages_whose_inputs_changed_run_again(make_run):
 
 
 def test_a_function_can_be_the_reward_with_no_labels(make_run):
-    run = make_run(reward__kind="function", reward__function="pipeline.labels.criteria:variety")
+    run = make_run(reward__kind="function", reward__function="preftune.labels.criteria:variety")
     run_all(run)
     assert Plan(run).status()["labels"] == 0
     assert to_do(run) == []

@@ -7,15 +7,15 @@ from scipy.stats import chi2_contingency, chisquare
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from pipeline.config import Sampling
-from pipeline.errors import PreftuneError
-from pipeline.lm.device import choose_placement
-from pipeline.lm.model import LanguageModel
-from pipeline.lm.packing import Group
-from pipeline.lm.prompts import passages, trim
-from pipeline.lm.sampling import Sampler
-from pipeline.lm.seeding import seeded
-from pipeline.lm.token_head import TokenHead
+from preftune.compute.device import choose_placement
+from preftune.compute.seeding import seeded
+from preftune.config import Sampling
+from preftune.errors import PreftuneError
+from preftune.lm.fitting import passages, trim
+from preftune.lm.model import LanguageModel
+from preftune.lm.packing import Group
+from preftune.lm.sampling import Sampler
+from preftune.lm.token_head import TokenHead
 
 PROMPTS = ["A", "The old door", "When the rain had stopped, she went down to the harbour and waited"]
 GROUPS = [Group([5], [[7, 8, 0], [9]]), Group([*range(1, 9), 0, *range(20, 28)], [[3, 4], [6, 5, 4, 3]])]

@@ -11,17 +11,17 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from PIL import Image
 
-from pipeline.errors import PreftuneError
-from pipeline.toys import tasks
-from pipeline.toys.agent import Agent, entropy, restrict
-from pipeline.toys.compare import compare_masking
-from pipeline.toys.lane import LANE_IDS
-from pipeline.toys.outputs import run_task
-from pipeline.toys.preferences import LearnedReward, steadiest
-from pipeline.toys.reinforce import reinforce_loss
-from pipeline.toys.road import ACCELERATE, BRAKE, KEEP, LEFT, RIGHT, build_road
-from pipeline.toys.rollouts import Driver, Rollout, evaluate
-from pipeline.toys.training import prepare, train
+from preftune.errors import PreftuneError
+from preftune.toys import tasks
+from preftune.toys.agent import Agent, entropy, restrict
+from preftune.toys.compare import compare_masking
+from preftune.toys.lane import LANE_IDS
+from preftune.toys.outputs import run_task
+from preftune.toys.preferences import LearnedReward, steadiest
+from preftune.toys.reinforce import reinforce_loss
+from preftune.toys.road import ACCELERATE, BRAKE, KEEP, LEFT, RIGHT, build_road
+from preftune.toys.rollouts import Driver, Rollout, evaluate
+from preftune.toys.training import prepare, train
 
 
 class ThreeSteps(gym.Env):
@@ -152,7 +152,7 @@ def test_only_plain_ppo_acts_illegally(tmp_path):
 
 @pytest.mark.parametrize(("options", "share"), [([], 0.99), (["--traffic"], 0.97)])
 def test_the_lane_command(tmp_path, options, share):
-    command = [sys.executable, "-m", "pipeline", "toy", "lane", "--seed", "1", "--dir", tmp_path, *options]
+    command = [sys.executable, "-m", "preftune", "toy", "lane", "--seed", "1", "--dir", tmp_path, *options]
     assert "0 illegal actions" in subprocess.check_output(command, text=True)
     result = json.loads((tmp_path / "eval.json").read_text())
     assert result["share_of_optimum"] >= share

@@ -7,8 +7,8 @@ import trl
 from datasets import load_dataset
 from transformers import AutoTokenizer
 
-from pipeline.lm.reward_model import RewardModel
-from pipeline.stages.trying import Bench
+from preftune.reward.model import RewardModel
+from preftune.runner.trying import Bench
 
 SMALL = {"max_steps": 6, "logging_steps": 1, "use_cpu": True, "bf16": False, "report_to": "none"}
 SMALL |= {"save_strategy": "no", "learning_rate": 3e-3, "activation_checkpointing": False}

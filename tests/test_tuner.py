@@ -6,17 +6,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.config import Memory
-from pipeline.errors import PreftuneError
-from pipeline.lm.device import choose_placement
-from pipeline.lm.health import Health
-from pipeline.lm.model import LanguageModel
-from pipeline.lm.normalising import normalise, reference_samples
-from pipeline.lm.sampling import Sampler
-from pipeline.lm.seeding import seeded
-from pipeline.lm.text_stats import text_stats
-from pipeline.lm.tuner import Tuner
-from pipeline.recipes import build_config
+from preftune.compute.device import choose_placement
+from preftune.compute.seeding import seeded
+from preftune.config import Memory
+from preftune.errors import PreftuneError
+from preftune.lm.model import LanguageModel
+from preftune.lm.sampling import Sampler
+from preftune.report.text_stats import text_stats
+from preftune.reward.normalising import normalise, reference_samples
+from preftune.run.recipes import build_config
+from preftune.tuning.health import Health
+from preftune.tuning.tuner import Tuner
 
 PROMPTS = ["A", " the" * 5, " the" * 17]
 

@@ -12,7 +12,7 @@ from questions import answer
 from tuning import Tuning
 from uncertainty import Cautious, Posterior
 
-from pipeline.lm.reward_head import Questions
+from preftune.reward.head import Questions
 
 LABELS = ((64, 0.0), (256, 0.3))  # how many, and the share that are wrong
 SEEDS, PROMPTS, PPO = (0, 1, 2), 96, {"episodes": 640}

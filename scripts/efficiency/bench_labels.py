@@ -17,16 +17,16 @@ from filelock import FileLock, Timeout
 from questions import CRITERIA, accuracy, answer, load_questions
 from uncertainty import choose_actively
 
-from pipeline.config import CANDIDATES, Reward
-from pipeline.files import read_json, replacing, write_json
-from pipeline.lm.normalising import Samples
-from pipeline.lm.reward_head import Questions, fit_weights
-from pipeline.lm.reward_model import RewardModel, Views
-from pipeline.lm.reward_training import fit_head_then_trunk, frozen_features, train_on
-from pipeline.lm.seeding import seeded
-from pipeline.ppo.preference import choice_accuracy
-from pipeline.stages.models import placement
-from pipeline.stages.reward import normalise_head
+from preftune.compute.seeding import seeded
+from preftune.config import CANDIDATES, Reward
+from preftune.data.files import read_json, replacing, write_json
+from preftune.ppo.preference import choice_accuracy
+from preftune.reward.head import Questions, fit_weights
+from preftune.reward.model import RewardModel, Views
+from preftune.reward.normalising import Samples
+from preftune.reward.training import fit_head_then_trunk, frozen_features, train_on
+from preftune.runner.models import placement
+from preftune.stages.reward import normalise_head
 
 COUNTS = (50, 100, 250, 500, 1000, 2000)
 ERRORS, SEEDS = (0.0, 0.3), (0, 1, 2)

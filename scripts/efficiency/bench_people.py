@@ -9,14 +9,14 @@ import argparse
 import re
 from pathlib import Path
 
-from pipeline.config import Config
-from pipeline.labels.formats.ballot import Columns
-from pipeline.labels.reading import read_labels
-from pipeline.labels.store import Pick
-from pipeline.lm.reward_model import RewardModel
-from pipeline.lm.reward_training import fit_head, frozen_questions, informative
-from pipeline.lm.seeding import seeded
-from pipeline.stages.models import placement
+from preftune.compute.seeding import seeded
+from preftune.config import Config
+from preftune.labels.formats.ballot import Columns
+from preftune.labels.reading import read_labels
+from preftune.labels.store import Pick
+from preftune.reward.model import RewardModel
+from preftune.reward.training import fit_head, frozen_questions, informative
+from preftune.runner.models import placement
 
 
 def pplm(path: Path) -> list[Pick]:

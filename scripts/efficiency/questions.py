@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.files import read_json, write_json
-from pipeline.labels.functions import load_function
-from pipeline.labels.scorers import pick_best, score_groups
-from pipeline.labels.store import Pick
-from pipeline.lm.reward_model import RewardModel
-from pipeline.lm.seeding import prompts_at, seeded
-from pipeline.ppo.preference import choice_accuracy
-from pipeline.run import Run
-from pipeline.stages import models
-from pipeline.stages.prompts import prepare_prompts
+from preftune.compute.seeding import prompts_at, seeded
+from preftune.data.files import read_json, write_json
+from preftune.labels.functions import load_function
+from preftune.labels.scorers import pick_best, score_groups
+from preftune.labels.store import Pick
+from preftune.ppo.preference import choice_accuracy
+from preftune.reward.model import RewardModel
+from preftune.run.folder import Run
+from preftune.runner import models
+from preftune.stages.prompts import prepare_prompts
 
 SETTINGS = {"seed": 1, "eval.prompts": 150}
 SIZES = {"train": 2000, "held_out": 600}
@@ -56,7 +56,7 @@ def _sample(run: Run, part: str, size: int) -> list[Question]:
     prompts = prompts_at(getattr(prepare_prompts(run), part), 0, size, part)
     groups = models.reference_sampler(run).draw_complete(prompts, 4, seeded(part))
     texts = [[reply.text for reply in group] for group in groups]
-    judges = models.model_labeler(run), load_function("pipeline.labels.criteria:descriptiveness")
+    judges = models.model_labeler(run), load_function("preftune.labels.criteria:descriptiveness")
     scores = zip(*(score_groups(judge, prompts, texts) for judge in judges), strict=True)
     return [
         Question(prompt, candidates, dict(zip(CRITERIA, pair, strict=True)))

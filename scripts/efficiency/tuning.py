@@ -8,17 +8,17 @@ import torch
 from questions import load_questions
 from torch import Tensor
 
-from pipeline.labels.scorers import Scorer, score_groups
-from pipeline.labels.store import Pick
-from pipeline.lm.normalising import Samples, normalise
-from pipeline.lm.reward_head import Questions, fit_weights
-from pipeline.lm.reward_model import RewardModel
-from pipeline.lm.reward_training import frozen_features
-from pipeline.lm.seeding import seeded
-from pipeline.lm.tuner import Tuner
-from pipeline.stages import models
-from pipeline.stages.evaluate import mean_kl
-from pipeline.stages.prompts import prepare_prompts
+from preftune.compute.seeding import seeded
+from preftune.labels.scorers import Scorer, score_groups
+from preftune.labels.store import Pick
+from preftune.reward.head import Questions, fit_weights
+from preftune.reward.model import RewardModel
+from preftune.reward.normalising import Samples, normalise
+from preftune.reward.training import frozen_features
+from preftune.runner import models
+from preftune.stages.evaluate import mean_kl
+from preftune.stages.prompts import prepare_prompts
+from preftune.tuning.tuner import Tuner
 
 POLICY_SAMPLES = 6
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.config import CANDIDATES
-from pipeline.lm.reward_head import Questions, estimate_prior, fit_weights
-from pipeline.lm.reward_model import RewardModel
+from preftune.config import CANDIDATES
+from preftune.reward.head import Questions, estimate_prior, fit_weights
+from preftune.reward.model import RewardModel
 
 FIRST, STEP, POOL = 20, 10, 4  # random questions first, then the best STEP of each POOL * STEP
 

@@ -5,17 +5,17 @@ from typing import Any
 from goal import CLASSIFIER, Goal
 from work import TEMPERATURE, Clock, Job, serve
 
-from pipeline.config import Config
-from pipeline.labels.store import Pick
-from pipeline.lm.model import LanguageModel
-from pipeline.lm.normalising import normalise, reference_samples
-from pipeline.lm.reward_model import RewardModel
-from pipeline.lm.reward_training import train_on
-from pipeline.lm.sampling import Sampler
-from pipeline.lm.seeding import seeded
-from pipeline.lm.tuner import Tuner
-from pipeline.recipes import build_config
-from pipeline.stages.models import placement
+from preftune.compute.seeding import seeded
+from preftune.config import Config
+from preftune.labels.store import Pick
+from preftune.lm.model import LanguageModel
+from preftune.lm.sampling import Sampler
+from preftune.reward.model import RewardModel
+from preftune.reward.normalising import normalise, reference_samples
+from preftune.reward.training import train_on
+from preftune.run.recipes import build_config
+from preftune.runner.models import placement
+from preftune.tuning.tuner import Tuner
 
 
 def configure(job: Job, settings: dict[str, Any]) -> Config:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-OPENINGS = (Path(__file__).parents[2] / "configs" / "story-openings.txt").read_text("utf-8").splitlines()
+RECIPES = Path(__file__).parents[2] / "configs" / "preftune_recipes"  # the peers do not import preftune
+OPENINGS = (RECIPES / "story-openings.txt").read_text("utf-8").splitlines()
 TEMPERATURE = 0.7
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -1,0 +1,1 @@
+"""Users' files, tables, conversations and prompt sources. No torch."""

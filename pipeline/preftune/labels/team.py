@@ -1,0 +1,58 @@
+"""A team's files: who may sign in, and the questions with known answers."""
+
+import re
+import secrets
+from pathlib import Path
+
+from preftune.data.files import read_text
+from preftune.digest import digest
+from preftune.errors import PreftuneError
+from preftune.labels.formats.ballot import Columns
+from preftune.labels.reading import read_labels
+from preftune.labels.store import Question, Store
+
+NAME = re.compile(r"\w[\w .'@-]{0,39}")
+NAME_RULE = "a name has up to 40 letters, digits, spaces or . ' @ - _, and starts with a letter or digit"
+MAX_CARDS = 9  # one key each
+
+
+def clean_name(name: str) -> str | None:
+    """One person is one labeler, however they capitalise or space their name. None if it is no name."""
+    name = " ".join(name.split()).lower()
+    return name if NAME.fullmatch(name) else None
+
+
+def read_logins(path: Path) -> dict[str, str]:
+    """One `name:password` a line. An error never quotes a line, since it may hold a password."""
+    logins: dict[str, str] = {}
+    for number, line in enumerate(read_text(path, max_mib=1).splitlines(), 1):
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        given, _, password = line.partition(":")
+        name = clean_name(given)
+        if not password.strip():
+            raise PreftuneError(f"{path} line {number} is not name:password")
+        if name is None or name in logins:
+            raise PreftuneError(f"{path} line {number}: {'this name is used twice' if name else NAME_RULE}")
+        logins[name] = password.strip()
+    if not logins:
+        raise PreftuneError(f"{path} has no logins: write one name:password a line")
+    return logins
+
+
+def password_matches(logins: dict[str, str], name: str, password: str) -> bool:
+    return secrets.compare_digest(logins.get(name, "").encode(), password.encode()) and name in logins
+
+
+def add_known_questions(store: Store, path: Path) -> str:
+    """From any file that `preftune import` reads without options. Returns their origin."""
+    questions = []
+    for position, label in enumerate(read_labels(path, Columns()).labels):
+        prompt, candidates, best, _ = label.pick
+        if len(candidates) > MAX_CARDS:
+            raise PreftuneError(f"{path} row {label.row} has more than {MAX_CARDS} candidates")
+        right = [index for index, text in enumerate(candidates) if text == candidates[best]]
+        questions.append(Question(position, prompt, candidates, marked=right))
+    origin = digest(questions)
+    store.add_questions(origin, "known", questions)
+    return origin

@@ -1,0 +1,142 @@
+"""Pretrained models and tokenizers, by Hub name or folder. No remote code and no pickles."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.activations import NewGELUActivation
+from transformers.utils import cached_file, find_adapter_config_file
+
+from preftune.compute.device import Placement
+from preftune.data.files import read_json
+from preftune.errors import PreftuneError, first_line
+from preftune.lm import cpu_kernels
+from preftune.lm.adapters import merge_adapter
+
+PROBE_TEXT = (
+    "The ferry left at dawn, and by the time the town woke up, nobody could say who had been on it. "
+    "Some thought it was the doctor; others had seen his sister carry two bags down to the pier."
+)
+ROUNDING_TOLERANCE = 0.05  # in bf16, GPT-2 and SmolLM2 err by 0.01 to 0.02, and pythia-14m by 0.26
+_ONE_AT_A_TIME = threading.RLock()  # loading changes global state, and the playground loads from a thread
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Keeps transformers' progress bars and reports off the terminal: our own errors cover them."""
+    logging = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with _ONE_AT_A_TIME:
+            yield
+    except PreftuneError:
+        raise
+    except Exception as error:  # the hub, safetensors and tokenizers share no base class
+        raise PreftuneError(f"cannot load the model {name!r}: {first_line(error)}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def adapter_base(name: str) -> str | None:
+    """The model that `name` adapts, if it is a peft adapter."""
+    with _loading(name):
+        if Path(name, "config.json").is_file() or not (config := find_adapter_config_file(name)):
+            return None
+        return read_json(Path(config))["base_model_name_or_path"]
+
+
+def load_config(name: str) -> Any:
+    with _loading(name):
+        return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str, template: bool = True) -> PreTrainedTokenizerBase:
+    config = load_config(name)
+    with _loading(name):
+        source = name if Path(name, "tokenizer_config.json").is_file() else adapter_base(name) or name
+        tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
+    if not template:
+        tokenizer.chat_template = None
+    return tokenizer
+
+
+def load_model(auto_class: Any, name: str, device: torch.device, config: Any = None) -> PreTrainedModel:
+    """In fp32, frozen, with dropout off."""
+    with _loading(name):
+        if base := adapter_base(name):
+            cached_file(name, "adapter_model.safetensors")  # or peft would fall back on a pickle
+            whole = AutoModelForCausalLM if auto_class is AutoModel else auto_class
+            merged = merge_adapter(load_model(whole, base, torch.device("cpu"), config), name)
+            return (merged.base_model if auto_class is AutoModel else merged).to(device).eval()
+        model, report = auto_class.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
+    for module in list(model.modules()):
+        for child_name, child in module.named_children():
+            if isinstance(child, NewGELUActivation):  # the same function, in one kernel instead of eight
+                setattr(module, child_name, nn.GELU(approximate="tanh"))
+    return model.to(device).eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def round_weights(trunk: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, placement: Placement) -> None:
+    """Convert to the placement's precision, unless that badly changes this model's states.
+
+    Unlike `trunk.to(dtype)`, this leaves buffers such as rotary frequencies exact.
+    """
+    if placement.dtype == torch.float32:
+        return
+    probe = torch.tensor([tokenizer(PROBE_TEXT)["input_ids"][: context_length(trunk.config)]])
+
+    def states() -> torch.Tensor:
+        ids = probe.to(trunk.device)
+        return trunk(input_ids=ids, attention_mask=torch.ones_like(ids)).last_hidden_state[0, 1:]
+
+    exact_states, exact_weights = states(), [weight.data for weight in trunk.parameters()]
+    for weight in trunk.parameters():
+        weight.data = weight.data.to(placement.dtype)
+    error = ((exact_states - states()).std(0) / exact_states.std(0)).median()
+    if error > ROUNDING_TOLERANCE and not placement.forced:
+        for weight, exact in zip(trunk.parameters(), exact_weights, strict=True):
+            weight.data = exact
+    cpu_kernels.install(trunk, trunk.dtype)
+
+
+def unfreeze_blocks(trunk: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """Make all but the embedding tables trainable."""
+    tables = {id(module.weight) for module in trunk.modules() if isinstance(module, nn.Embedding)}
+    return {name: w.requires_grad_() for name, w in trunk.named_parameters() if id(w) not in tables}
+
+
+def save_pretrained(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2048

@@ -1,0 +1,1 @@
+"""Results in words, figures and pages, and the statistics behind them. No torch."""

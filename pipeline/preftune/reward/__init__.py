@@ -1,0 +1,1 @@
+"""Scorers of replies: the reward model, its training and validation, and classifiers."""

@@ -1,0 +1,57 @@
+"""Pretrained models that read a text whole."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModel
+
+from preftune.compute.device import Placement
+from preftune.errors import PreftuneError
+from preftune.lm.loading import context_length, load_model, load_tokenizer, round_weights
+from preftune.lm.packing import batches_by_size, masked_mean
+
+BATCH_TOKENS = 2048
+
+
+class Reader:
+    def __init__(self, auto_class: Any, name: str, device: torch.device) -> None:
+        self.tokenizer, self.model = load_tokenizer(name), load_model(auto_class, name, device)
+        self.tokenizer.truncation_side, self.tokenizer.padding_side = "left", "right"
+        self.limit = min(self.tokenizer.model_max_length, context_length(self.model.config))
+        pad_token = self.tokenizer.pad_token_id
+        self.can_pad = pad_token is not None and pad_token == self.model.config.pad_token_id
+
+    @torch.no_grad()
+    def read(self, texts: Sequence[str], pool: Callable[[Any, Tensor], Tensor]) -> Tensor:
+        """A row for each text, which `pool` makes from a batch's outputs and its attention mask."""
+        encoded = self.tokenizer(list(texts), truncation=True, max_length=self.limit)["input_ids"]
+        encoded = [ids or [self.tokenizer.eos_token_id] for ids in encoded]
+        rows: dict[int, Tensor] = {}
+        for batch in batches_by_size([len(ids) for ids in encoded], BATCH_TOKENS if self.can_pad else 0):
+            inputs = self.tokenizer.pad(
+                {"input_ids": [encoded[i] for i in batch]},
+                padding=self.can_pad,
+                return_attention_mask=True,
+                return_tensors="pt",
+            ).to(self.model.device)
+            rows.update(zip(batch, pool(self.model(**inputs), inputs["attention_mask"]), strict=True))
+        return torch.stack([rows[index] for index in range(len(encoded))])
+
+
+class SentenceEncoder(Reader):
+    """A text's meaning, as the mean of its last states."""
+
+    def __init__(self, name: str, placement: Placement) -> None:
+        try:
+            super().__init__(AutoModel, name, placement.device)
+        except PreftuneError as error:
+            raise PreftuneError(f"{error} (it is reward.encoder, which may be left empty)") from None
+        if self.model.config.is_encoder_decoder or self.model.main_input_name != "input_ids":
+            raise PreftuneError(f"reward.encoder must be a text encoder alone, and {name!r} is not")
+        round_weights(self.model, self.tokenizer, placement)
+        self.width = self(["."]).shape[1]
+
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        return self.read(texts, lambda outputs, mask: masked_mean(outputs.last_hidden_state, mask))

@@ -1,0 +1,155 @@
+"""Fits a reward model to picks: a head first and then the trunk if that pays, or the paper's way."""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from preftune.compute import ranks
+from preftune.compute.memory import explaining_training_memory
+from preftune.compute.optimizer import MasterAdam
+from preftune.config import Reward
+from preftune.labels.store import Pick
+from preftune.lm.packing import batches_by_size
+from preftune.ppo.preference import choice_loss
+from preftune.reward.head import Questions, cross_validate, fit_weights, growing_fits
+from preftune.reward.model import RewardModel
+from preftune.reward.validation import (
+    CURVE_SHARES,
+    FOLDS,
+    Validation,
+    assign_folds,
+    by_question,
+    candidate_counts,
+    validate,
+    winners,
+)
+
+MAX_VALIDATION_PICKS = 1000
+FEATURE_CHUNK = 128
+Show = Callable[[float], None]  # takes the share of the work that is done
+
+
+def informative(picks: Sequence[Pick]) -> list[Pick]:
+    """Merge identical candidates, and drop the questions that then offer no choice."""
+    merged = [(pick, list(dict.fromkeys(pick.candidates))) for pick in picks]
+    return [
+        Pick(pick.prompt, texts, texts.index(pick.candidates[pick.best]))
+        for pick, texts in merged
+        if len(texts) > 1
+    ]
+
+
+def fit_head(
+    model: RewardModel, picks: Sequence[Pick], questions: Questions, generator: torch.Generator
+) -> Validation:
+    """`questions` are the picks' `frozen_questions`."""
+    folds = assign_folds(picks, FOLDS, generator)
+    model.head.weight.data.copy_(fit_weights(questions))
+    return validate(cross_validate(questions, folds, generator), picks)
+
+
+def fit_head_then_trunk(
+    model: RewardModel,
+    picks: Sequence[Pick],
+    questions: Questions,
+    settings: Reward,
+    generator: torch.Generator,
+    show: Show,
+) -> Validation:
+    """The tuned trunk stays only if it beats the head alone on picks that neither has seen."""
+    held, training, validation = _set_aside(picks, generator)
+    held_questions, curve = questions.where(held), []
+    for size, weight in growing_fits(questions, ~held, generator):
+        curve.append((size, held_questions.scores(weight)))
+    # The head has its own scale for each feature, which Adam's equal steps would wreck.
+    model.head.requires_grad_(False).weight.copy_(weight)
+    untuned = [exact.to("cpu", copy=True) for exact in model.exact_weights]
+    train_on(model, training, settings, generator, lambda share: show(0.8 * share))
+    scores = _scores(model, validation)
+    if choice_loss(scores, winners(validation)) < choice_loss(curve[-1][1], winners(validation)):
+        train_on(model, validation, settings, generator, lambda s: show(0.8 + 0.2 * s), settings.lr / 2)
+        return validate([*curve[:-1], (len(training), scores)], validation)._replace(trunk_is_tuned=True)
+    model.set_trunk(untuned)
+    return fit_head(model, picks, questions, generator)
+
+
+def fine_tune(
+    model: RewardModel, picks: Sequence[Pick], settings: Reward, generator: torch.Generator, show: Show
+) -> Validation:
+    """The paper's: train on most of the picks, and validate on the rest."""
+    _, training, validation = _set_aside(picks, generator)
+    curve: list[tuple[int, Tensor]] = []
+
+    def watch(share: float) -> None:
+        show(share)
+        if due := sum(share >= point for point in CURVE_SHARES[len(curve) :]):
+            seen = round(min(1, share * settings.epochs) * len(training))
+            curve.extend([(seen, _scores(model, validation))] * due)
+
+    train_on(model, training, settings, generator, watch)
+    return validate(curve, validation)._replace(trunk_is_tuned=True)
+
+
+def train_on(
+    model: RewardModel,
+    picks: Sequence[Pick],
+    settings: Reward,
+    generator: torch.Generator,
+    show: Show,
+    lr: float | None = None,
+) -> None:
+    """Train all that is not frozen, with the learning rate falling linearly to 0."""
+    weights = [weight for weight in model.trunk.parameters() if weight.requires_grad]
+    head, lr = [model.head.weight] * model.head.weight.requires_grad, lr or settings.lr
+    optimizer = MasterAdam([*weights, *head], [*model.exact_weights, *head], lr=lr)
+    batches = [
+        batch
+        for _ in range(settings.epochs)
+        for batch in torch.randperm(len(picks), generator=generator).split(settings.batch)
+    ]
+    for step, batch in enumerate(batches):
+        mine = [picks[index] for index in ranks.share(batch)]
+        sizes = [model.size(pick.prompt, pick.candidates) for pick in mine]
+        with explaining_training_memory(model.batch_tokens):
+            for microbatch in batches_by_size(sizes, model.batch_tokens):
+                chosen = [mine[index] for index in microbatch]
+                scores = by_question(model.head(_features(model, chosen)), candidate_counts(chosen))
+                loss = choice_loss(scores, winners(chosen).to(scores.device))
+                optimizer.backward(loss * len(chosen) / len(batch))
+            optimizer.lr = lr * (1 - step / len(batches))
+            optimizer.step()
+        show((step + 1) / len(batches))
+
+
+def frozen_questions(model: RewardModel, picks: Sequence[Pick], show: Show = lambda share: None) -> Questions:
+    return Questions.of(frozen_features(model, picks, show), picks, model.views)
+
+
+@torch.no_grad()
+def frozen_features(model: RewardModel, picks: Sequence[Pick], show: Show = lambda share: None) -> Tensor:
+    """[candidate, D], on the CPU."""
+    chunks = []
+    for start in range(0, len(picks), FEATURE_CHUNK):
+        chunk = picks[start : start + FEATURE_CHUNK]
+        chunks += ranks.spread(lambda share: [_features(model, share).cpu()], chunk)
+        show((start + len(chunk)) / len(picks))
+    return torch.cat(chunks)
+
+
+def _set_aside(picks: Sequence[Pick], generator: torch.Generator) -> tuple[Tensor, list[Pick], list[Pick]]:
+    """Which picks are held out, then the training picks and the held-out ones."""
+    held = assign_folds(picks, max(FOLDS, len(picks) // MAX_VALIDATION_PICKS), generator) == 0
+    return held, list(compress(picks, ~held)), list(compress(picks, held))
+
+
+@torch.no_grad()
+def _scores(model: RewardModel, picks: Sequence[Pick]) -> Tensor:
+    scores = model.head(frozen_features(model, picks).to(model.trunk.device))
+    return by_question(scores.cpu(), candidate_counts(picks))
+
+
+def _features(model: RewardModel, picks: Sequence[Pick]) -> Tensor:
+    prompts = [pick.prompt for pick in picks for _ in pick.candidates]
+    return model.features(prompts, [text for pick in picks for text in pick.candidates])

@@ -1,0 +1,88 @@
+"""How good a reward model is, on prompts that it was not fitted to. Scores are [question, candidate]."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from preftune.errors import PreftuneError
+from preftune.labels.store import Pick
+from preftune.ppo.preference import choice_accuracy, choice_loss
+from preftune.report.intervals import Z, wilson_interval
+
+FOLDS = 5
+CURVE_SHARES = (0.25, 0.5, 1.0)
+
+
+class Validation(NamedTuple):
+    accuracy: float
+    accuracy_ci: tuple[float, float]
+    chance: float
+    loss: float
+    picks: int
+    beats_chance: bool
+    curve: list[tuple[int, float]]  # accuracy, by the number of picks trained on
+    is_still_learning: bool  # the curve's last step clearly lowered the loss
+    length_share: float  # of the scores' variance within questions, that a line on length explains
+    longest_wins: float
+    trunk_is_tuned: bool = False
+
+
+def assign_folds(picks: Sequence[Pick], folds: int, generator: torch.Generator) -> Tensor:
+    """All picks on one prompt share a fold. With no prompt, all picks on one question do."""
+    keys = [pick.prompt or min(pick.candidates) for pick in picks]
+    distinct = list(dict.fromkeys(keys))
+    if len(distinct) < 2:
+        raise PreftuneError(
+            f"a reward model needs labels on at least 2 prompts, and there are {len(distinct)}"
+        )
+    order = torch.randperm(len(distinct), generator=generator) % folds
+    fold = dict(zip(distinct, order.tolist(), strict=True))
+    return torch.tensor([fold[key] for key in keys])
+
+
+def winners(picks: Sequence[Pick]) -> Tensor:
+    return torch.tensor([pick.best for pick in picks])
+
+
+def by_question(values: Tensor, counts: Tensor) -> Tensor:
+    """From one value a candidate to [question, candidate], with -inf for padding."""
+    real = (torch.arange(int(counts.max())) < counts[:, None]).to(values.device)
+    return values.new_full(real.shape, -math.inf).masked_scatter(real, values)
+
+
+def candidate_counts(picks: Sequence[Pick]) -> Tensor:
+    return torch.tensor([len(pick.candidates) for pick in picks])
+
+
+def centred(values: Tensor, counts: Tensor) -> Tensor:
+    """Takes each question's mean off its candidates' rows. The loss sees only their differences."""
+    means = torch.segment_reduce(values, "mean", lengths=counts)
+    return means.neg_().repeat_interleave(counts, 0).add_(values)  # in place: the features can be large
+
+
+def validate(curve: Sequence[tuple[int, Tensor]], picks: Sequence[Pick]) -> Validation:
+    """`curve` holds the picks' scores after training on more and more other picks."""
+    best, counts, scores = winners(picks), candidate_counts(picks), curve[-1][1]
+    accuracy, chance = choice_accuracy(scores, best), fmean(1 / len(pick.candidates) for pick in picks)
+    # Several people's picks on one question are not independent evidence.
+    questions = len({(pick.prompt, *pick.candidates) for pick in picks})
+    interval = wilson_interval(accuracy, questions)
+    gains = (scores.log_softmax(1) - curve[-2][1].log_softmax(1)).gather(1, best[:, None])
+    lengths = torch.tensor([float(len(text)) for pick in picks for text in pick.candidates])
+    pair = torch.stack([centred(lengths, counts), centred(scores[scores.isfinite()], counts)])
+    return Validation(
+        accuracy=accuracy,
+        accuracy_ci=interval,
+        chance=chance,
+        loss=float(choice_loss(scores, best)),
+        picks=len(picks),
+        beats_chance=interval[0] > chance,
+        curve=[(size, choice_accuracy(earlier, best)) for size, earlier in curve],
+        is_still_learning=bool(gains.mean() > Z * gains.std(correction=0) / math.sqrt(questions)),
+        length_share=float(pair.corrcoef()[0, 1].nan_to_num().square()),
+        longest_wins=choice_accuracy(by_question(lengths, counts), best),
+    )

@@ -1,0 +1,1 @@
+"""Decides what runs, hands each stage its inputs, and stores what comes back."""

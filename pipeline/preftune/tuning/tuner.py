@@ -1,0 +1,246 @@
+"""PPO on a language model: R(x, y) = r(x, y) - β·log(π(y|x) / ρ(y|x)), after Ziegler et al. 2019.
+
+Departures from the paper:
+- A prompt gets several replies, and each one's advantages are centred on its siblings'.
+- The embedding tables and the output layer stay frozen.
+- With a KL target, β also answers the latest KL at once, and weights past the target take a shorter
+  step and are drawn back towards ρ (see `KLController`). β alone acts too late in a short run.
+- A reply stops at its cut, so the tokens after it are never drawn and pay no KL.
+- Gradients are clipped, and repeated n-grams can be penalised.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from preftune.compute import ranks
+from preftune.compute.memory import explaining_training_memory, fit_for_training
+from preftune.compute.optimizer import MasterAdam
+from preftune.compute.seeding import prompts_at, seeded
+from preftune.config import Config
+from preftune.labels.scorers import Scorer, score_groups
+from preftune.lm.model import LanguageModel
+from preftune.lm.packing import Group, reply_states
+from preftune.lm.sampling import Reply, Sampler
+from preftune.ppo.advantages import gae, subtract_siblings
+from preftune.ppo.kl import KLController, penalised_rewards
+from preftune.ppo.masked import whiten
+from preftune.ppo.update import Experience, Prediction, UpdateSettings, microbatches, update
+from preftune.report.text_stats import repetition, text_stats
+from preftune.tuning.guard import Guard
+
+MAX_REPETITION_COST = 3.0  # or one looping reply would drown out the rest of its batch
+
+
+class Rollout(NamedTuple):
+    """Prompts of like size are neighbours, so that microbatches need little padding."""
+
+    groups: list[Group]
+    texts: list[str]
+    scores: Tensor  # [P, K]
+    complete_share: float
+
+
+class Tuner:
+    """Between iterations, `state_dict` holds all that is needed to go on exactly."""
+
+    def __init__(
+        self,
+        policy: LanguageModel,
+        reward: Scorer,
+        prompts: Sequence[str],
+        config: Config,
+        accelerator: Accelerator | None = None,
+    ) -> None:
+        """`policy` is a trainable copy of ρ, and `reward` is normalised."""
+        self.policy, self.reference = policy, policy.frozen_copy()
+        self.reward, self.prompts, self.seed, self.settings = reward, prompts, config.seed, config.ppo
+        self.sampler = Sampler(policy, config.sampling)
+        ppo, self.lr = config.ppo, config.lora.lr if policy.has_adapter else config.ppo.lr
+        self.critic = critic = policy.trainable_copy() if ppo.critic == "separate" else None
+        self.microbatch_tokens = fit_for_training(policy.trunk, config.memory)
+        if critic:
+            fit_for_training(critic.trunk, config.memory)
+        self.value_head = nn.Linear(policy.head.weight.shape[1], 1, device=policy.trunk.device)
+        head_weights = [nn.init.zeros_(weight) for weight in self.value_head.parameters()]
+        trained = [(m.trunk, *item) for m in (policy, critic) if m for item in m.exact_weights.items()]
+        self.optimizer = MasterAdam(
+            [trunk.get_parameter(name) for trunk, name, _ in trained] + head_weights,
+            [exact for _, _, exact in trained] + head_weights,
+            lr=self.lr,
+            max_grad_norm=ppo.max_grad_norm,
+            eps=ppo.adam_eps,
+            backward=accelerator.backward if accelerator else Tensor.backward,
+        )
+        self.kl = KLController(ppo.beta, ppo.target, ppo.kl_gain)
+        self.untuned = [
+            weight.detach().clone() if policy.has_adapter else weight
+            for weight in map(self.reference.trunk.get_parameter, policy.exact_weights)
+        ]
+        self.guard = Guard(self.optimizer, self.untuned, max(ppo.kl_limit, 2 * (ppo.target or 0)))
+        self.iteration, self.end, self.budget = 0, ppo.iterations, ppo.iterations
+        self.history: list[dict[str, float]] = []
+        self._kept: Prediction | None = None
+
+    @property
+    def episodes(self) -> int:
+        return self.iteration * self.settings.batch
+
+    @property
+    def is_finished(self) -> bool:
+        return self.iteration >= self.end or self.guard.health.has_collapsed
+
+    def begin_round(self, end: int, budget: int) -> None:
+        """Train up to iteration `end`, with a learning rate that would reach 0 at `budget`."""
+        self.end, self.budget = end, budget
+
+    def end_round(self) -> None:
+        """A round that went wrong is spent, and leaves the last healthy weights."""
+        if self.guard.health.symptom:
+            self.kl.error = 0
+        self.guard.settle()
+        self.iteration = self.end
+
+    def iterate(self) -> dict[str, float]:
+        """Sample a batch, score it, and update the policy. Returns the batch's metrics."""
+        ppo, iteration = self.settings, self.iteration
+        generator = seeded(self.seed, "ppo", iteration)
+        rollout = self.roll_out(generator)
+        rows = max(1, self.microbatch_tokens // rollout.groups[-1].size)
+        with explaining_training_memory(self.microbatch_tokens):
+            experience, kl = self.assess(rollout, rows)
+            self.optimizer.lr = self.lr * (1 - iteration / self.budget) * self.kl.pace
+            stats = update(
+                lambda rows: self._predict_again(rollout.groups, rows),
+                experience,
+                self.optimizer,
+                UpdateSettings(ppo.epochs, ppo.minibatches, rows, ppo.clip, ppo.value_clip, ppo.value_weight),
+                generator,
+            )
+        if self.kl.retreat:
+            self.optimizer.move_towards(self.untuned, self.kl.retreat)
+        self.guard.health.observe(rollout.texts, kl)
+        self.guard.episodes += ppo.batch
+        self.iteration += 1
+        metrics = {
+            "episodes": self.episodes,
+            "reward": float(rollout.scores.mean()),
+            "kl": kl,
+            "beta": self.kl.beta,
+            "entropy": -float(experience.logprobs.sum()) / ppo.batch,
+            "complete": rollout.complete_share,
+            **text_stats(rollout.texts)._asdict(),
+            **stats._asdict(),
+        }
+        self.history.append(metrics)
+        return metrics
+
+    def roll_out(self, generator: torch.Generator) -> Rollout:
+        count = self.settings.batch // self.settings.samples_per_prompt
+        prompts = prompts_at(self.prompts, self.iteration * count, count, (self.seed, "ppo"))
+        replies = self.sampler.draw(prompts, self.settings.samples_per_prompt, generator)
+        groups = self.sampler.groups(prompts, replies)
+        order = sorted(range(count), key=lambda index: groups[index].size)
+        flat = [reply for group in replies for reply in group]
+        return Rollout(
+            [groups[index] for index in order],
+            [reply.text for reply in flat],
+            self._score(prompts, replies)[order],
+            sum(reply.complete for reply in flat) / len(flat),
+        )
+
+    @torch.no_grad()
+    def assess(self, rollout: Rollout, microbatch_rows: int) -> tuple[Experience, float]:
+        """The rollout's advantages and returns, and its mean KL from ρ, which also moves β."""
+        ppo, groups = self.settings, rollout.groups
+
+        def measure(share: Tensor) -> list[Tensor]:
+            # Backwards, so that the last pass is the update's first, and can be kept for it.
+            chunks = microbatches(share, microbatch_rows)
+            keep = chunks[0] if ppo.minibatches == 1 else None
+            return [self._measure(groups, rows, rows is keep) for rows in reversed(chunks)][::-1]
+
+        measured = torch.cat(ranks.spread(measure, torch.arange(len(groups))), dim=1)
+        logprobs, values, reference = measured.to(self.policy.trunk.device)
+        lengths = torch.tensor([[len(reply) for reply in group.replies] for group in groups])
+        mask = (torch.arange(logprobs.shape[-1]) < lengths[..., None]).to(logprobs.device)
+
+        log_ratios = logprobs - reference
+        kl = float(log_ratios.sum()) / lengths.numel()
+        self.kl.observe(kl)
+        rewards = penalised_rewards(rollout.scores.to(mask.device), log_ratios, mask, self.kl.beta)
+        if ppo.whiten_rewards:
+            rewards = whiten(rewards, mask, keep_mean=True)
+        advantages, returns = gae(rewards, values, mask, gamma=ppo.gamma, lam=ppo.lam)
+        advantages = whiten(subtract_siblings(advantages, mask), mask)
+        return Experience(logprobs, values, advantages, returns, mask), kl
+
+    def trunk_weights(self) -> dict[str, Tensor]:
+        """The policy's trained weights, by name."""
+        return dict(
+            zip(self.policy.exact_weights, self.optimizer.masters, strict=False)
+        )  # the critic's follow
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "kl": asdict(self.kl),
+            "guard": self.guard.state_dict(),
+            "iteration": self.iteration,
+            "history": self.history,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.guard.load_state_dict(state["guard"])
+        self.kl, self.iteration, self.history = (
+            KLController(**state["kl"]),
+            state["iteration"],
+            state["history"],
+        )
+
+    def _score(self, prompts: list[str], replies: list[list[Reply]]) -> Tensor:
+        ppo = self.settings
+        texts = [[reply.text for reply in group if reply.complete] for group in replies]
+        pairs = list(zip(prompts, texts, strict=True))
+        scored = ranks.spread(lambda share: score_groups(self.reward, *zip(*share, strict=True)), pairs)
+        scores = chain.from_iterable(scored)
+
+        def final(reply: Reply) -> float:
+            score = next(scores) if reply.complete else ppo.incomplete_score
+            # Words miss a run of blank lines, and tokens miss a repeat in another letter case.
+            repeated = max(text_stats([reply.text]).repetition, repetition([reply.tokens]))
+            return score - min(ppo.repetition_penalty * repeated, MAX_REPETITION_COST)
+
+        return torch.tensor([[final(reply) for reply in group] for group in replies])
+
+    def _measure(self, groups: list[Group], rows: Tensor, keep: bool) -> Tensor:
+        """π's log-probabilities, the values, and ρ's log-probabilities."""
+        chosen = [groups[row] for row in rows]
+        reference = self._by_prompt(self.reference.logprobs(chosen).logprobs)
+        with torch.set_grad_enabled(keep):
+            prediction = self._predict(chosen)
+        self._kept = prediction if keep else None
+        return torch.stack([prediction.logprobs, prediction.values, reference]).cpu()
+
+    def _predict_again(self, groups: list[Group], rows: Tensor) -> Prediction:
+        kept, self._kept = self._kept, None
+        return kept or self._predict([groups[row] for row in rows])
+
+    def _predict(self, groups: list[Group]) -> Prediction:
+        logprobs, states, _ = self.policy.logprobs(groups)
+        if self.critic:
+            states = reply_states(self.critic.trunk, groups, share=self.critic.share_prompts).states[:, :-1]
+        values = self.value_head(states.float())[..., 0]
+        return Prediction(self._by_prompt(logprobs), self._by_prompt(values))
+
+    def _by_prompt(self, per_token: Tensor) -> Tensor:
+        """[N, longest reply] to [P, K, T]."""
+        padded = pad(per_token, (0, self.sampler.settings.max_tokens - per_token.shape[1]))
+        return padded.unflatten(0, (-1, self.settings.samples_per_prompt))
