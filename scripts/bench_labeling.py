@@ -25,10 +25,10 @@ from typing import Any
 import httpx
 from playwright.sync_api import Page, sync_playwright
 
+from preftune import Run
 from preftune.labels.store import PEOPLE, Question
-from preftune.run.folder import Run
 from preftune.run.plan import Plan
-from preftune.stages.prompts import prepare_prompts
+from preftune.runner.steps import Runner
 
 PREFTUNE = [sys.executable, "-m", "preftune"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -49,12 +49,14 @@ def make_run(folder: Path, recipe: str, total: int, questions: int = 0, answered
         port = probe.getsockname()[1]
     run = Run.create(recipe, folder, {"labeler.kind": "human", "labels.total": total, "app.port": port})
     if questions:
-        prompts = prepare_prompts(run).train
+        with (runner := Runner(run)).working():
+            runner.prompts()
+        prompts = run.prompts.train
         made = (
             Question(n, prompts[n % len(prompts)], [f" Reply {letter} to question {n}." for letter in "abcd"])
             for n in range(questions)
         )
-        run.store.add_questions(Plan(run).origin(), "train", made)
+        run.store.add_questions(Plan(run).origin, "train", made)
         with run.store.transaction():
             run.store.rows(
                 "INSERT INTO answers (question, pool, labeler, labeler_kind, ticket, shown_order, shown_at)"

@@ -1,15 +1,21 @@
 """Tiny random models with a tokenizer of their own, so that no test downloads anything."""
 
+import json
 import sys
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer
 
-from preftune.cli import main as cli
+from preftune import Run, run_all
+from preftune.cli.main import main
 from preftune.data.prompt_sources import SHIPPED
-from preftune.run.folder import Run
+from preftune.labels.store import Question, Store
+from preftune.runner.people import People
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.08}
 TEMPLATE = (
@@ -39,6 +45,56 @@ def save_tiny_model(folder, architecture="gpt2", vocabulary=400, auto_class=None
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def weights(run, name="policy"):
+    return load_file(run.folder / name / "model.safetensors")
+
+
+def metrics(run):
+    return (run.folder / "metrics.jsonl").read_text()
+
+
+def to_do(run):
+    return [stage for stage, state in run.status().stages.items() if state == "to do"]
+
+
+def stop_at(run, batches):
+    """Ctrl-C, just after the checkpoint of this PPO iteration."""
+
+    def interrupt(store):
+        if (
+            run.state.checkpoint
+            and not run.state.checkpoint.is_kept
+            and run.state.checkpoint.course.end == batches
+        ):
+            raise KeyboardInterrupt
+
+    with patch.object(Store, "require_not_halted", interrupt), pytest.raises(KeyboardInterrupt):
+        run_all(run)
+
+
+@pytest.fixture
+def people(monkeypatch):
+    """Stands in for the app. `people.choose(question)` gives the candidate that the one labeler picks."""
+    person = SimpleNamespace(choose=lambda question: 0)
+
+    def collect(app, task, ask):
+        desk, store = app.desk, app.run.store
+        desk.task = task
+        while store.count_picks(task.counted) < task.total:
+            while not (showing := desk.question_for("someone")):
+                ask(1)
+            sql = "SELECT candidates, marked, shown_order FROM answers JOIN questions q ON q.id = question"
+            candidates, marked, order = map(
+                json.loads, store.rows(f"{sql} WHERE ticket = ?", [showing.ticket])[0]
+            )
+            best = person.choose(Question(0, showing.prompt, candidates, marked))
+            desk.answer(showing.ticket, "pick", order.index(best))
+
+    monkeypatch.setattr(People, "open", lambda app: None)
+    monkeypatch.setattr(People, "collect", collect)
+    return person
 
 
 @pytest.fixture(scope="session")
@@ -83,7 +139,7 @@ def preftune(monkeypatch, capsys):
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["preftune", *map(str, arguments)])
         with pytest.raises(SystemExit) as end:
-            cli.main()
+            main()
         return end.value.code, *capsys.readouterr()
 
     return call

@@ -71,14 +71,14 @@ def app(tmp_path, browser):
         yield App(tmp_path / "labels.sqlite", browser, stack)
 
 
-def cards(page):
-    expect(page.locator(".card")).to_have_count(4)
+def cards(page, count=4):
+    expect(page.locator(".card")).to_have_count(count)
     return page.locator(".card span").all_text_contents()
 
 
-def press(page, key):
+def press(page, key, count=4):
     """Returns the cards that were on screen, once the next ones are."""
-    shown, question = cards(page), page.locator("#question")
+    shown, question = cards(page, count), page.locator("#question")
     ticket = question.get_attribute("data-ticket")
     page.keyboard.press(key)
     expect(page.locator(f'#question[data-ticket="{ticket}"]:visible')).to_have_count(0)
@@ -300,15 +300,15 @@ def test_a_person_labels_then_judges_blind_and_the_run_goes_on_by_itself(app, ma
             page.get_by_role("tab", name="Label").click()
             for turn in range(4):
                 expect(page.locator("#question")).to_be_visible()
-                shown, prompt = cards(page), page.locator("#prompt").text_content()
+                shown, prompt = cards(page, 2), page.locator("#prompt").text_content()
                 sql = "SELECT candidates FROM questions WHERE purpose = 'compare' AND prompt = ?"
                 stored = [json.loads(texts) for (texts,) in run.store.rows(sql, [prompt])]
                 candidates = next(texts for texts in stored if sorted(texts) == sorted(shown))
                 time.sleep(0.32)
-                press(page, str(shown.index(candidates[3 if turn else 0]) + 1))
+                press(page, str(shown.index(candidates[1 if turn else 0]) + 1), 2)
             assert process.wait(90) == 0
         finally:
             process.kill()
-    assert [pick.candidates[pick.best] for pick in Plan(run).picks()] == picked
+    assert [pick.candidates[pick.best] for pick in Plan(run).picks] == picked
     result = json.loads((run.folder / "eval.json").read_text())
     assert (result["win_rate"], result["judge"]) == (0.75, "people")

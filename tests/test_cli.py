@@ -5,15 +5,17 @@ from pathlib import Path
 
 import pytest
 
+from preftune import Bench, RewardModel, Run
+from preftune.compute.device import choose_placement
+from preftune.console import printable
 from preftune.run import recipes
-from preftune.run.folder import Run
 
 
 @pytest.mark.parametrize("name", recipes.recipe_names())
 def test_every_recipe_loads_and_has_the_common_keys(name, tmp_path):
     Run.create(name, tmp_path)
     common = "seed model prompts.source labeler.kind labels.total labels.rounds ppo.episodes eval.prompts"
-    assert set(common.split()) <= set(recipes.read_settings(recipes.find_config(name)))
+    assert set(common.split()) <= set(recipes.read_config(name)[1])
 
 
 def test_every_key_is_in_the_reference():
@@ -36,6 +38,11 @@ def test_every_key_is_in_the_reference():
         ("reward.encoder=/no/such/model", "reward.encoder, which may be left empty"),
         ("sampling.max_tokens=2000", "no room"),
         ("prompts.source=~no-such-user/a.txt", "not a usable path"),
+        (
+            "labeler.function=pipeline.labels.criteria:variety",
+            "now called 'preftune.labels.criteria:variety'",
+        ),
+        ("labels.total=1", "raise labels.total"),
         ("seed", "key=value"),
     ],
 )
@@ -61,8 +68,15 @@ def test_the_stages_one_by_one(preftune, make_run, tmp_path):
     for row in rows:
         variety = [len(set(text.lower().split())) for text in row["candidates"]]
         assert variety[row["best"]] == max(variety)
-    assert preftune("generate", folder, "A", "--seed", 1) == preftune("generate", folder, "A", "--seed", 1)
-    assert float(preftune("score", folder, "A", " b")[1]) != float(preftune("score", folder, "A", " c d")[1])
+    replies = [preftune("generate", folder, "A", "--seed", seed)[:2] for seed in (1, 1, 2)]
+    assert replies[0] == replies[1] == (0, printable(Bench(Run(folder), seed=1).generate(["A"])[0]) + "\n")
+    assert replies[2] != replies[0]
+    scores = [float(preftune("score", folder, "A", reply)[1]) for reply in (" b", " c d")]
+    assert scores == pytest.approx(
+        RewardModel.load(folder / "reward", choose_placement("cpu", "fp32"))(["A"] * 2, [" b", " c d"]),
+        abs=1e-4,
+    )
+    assert abs(scores[0] - scores[1]) > 0.1
 
 
 def test_a_folder_with_someones_files_is_not_overwritten(preftune, tmp_path):

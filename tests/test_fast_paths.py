@@ -105,17 +105,29 @@ def test_master_adam_equals_pytorchs(monkeypatch, tensor_by_tensor):
     monkeypatch.setattr(optimizer, "CACHED_ELEMENTS", 0 if tensor_by_tensor else 1000)
     ours = [torch.ones(size, dtype=torch.bfloat16, requires_grad=True) for size in (5, 3)]
     theirs = [weight.detach().float().requires_grad_() for weight in ours]
-    fast, plain = optimizer.MasterAdam(ours, lr=0.01, eps=1e-12), torch.optim.Adam(theirs, 0.01, eps=1e-12)
+    # Adam all but ignores a gradient's scale, unless epsilon is large. Sums and clipping show only then.
+    fast, plain = (
+        optimizer.MasterAdam(ours, lr=0.01, eps=0.1, max_grad_norm=3),
+        torch.optim.Adam(theirs, 0.01),
+    )
+    norms = []
     for step in range(5):
         for microbatch in range(1 + step % 2):
             slopes = torch.randn(8, generator=seeded(step, microbatch)).bfloat16()
             fast.backward(torch.cat(ours) @ slopes)
             (torch.cat(theirs) @ slopes.float()).backward()
-        fast.step()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(theirs, 3)))
+        assert fast.step() == pytest.approx(norms[-1], rel=0.01)
+        plain.param_groups[0]["eps"] = (
+            0.1 / (1 - 0.999 ** (step + 1)) ** 0.5
+        )  # TensorFlow's, in PyTorch's terms
         plain.step()
         plain.zero_grad()
-    assert_close(fast.masters, theirs)
-    assert_close(ours, [weight.bfloat16() for weight in theirs])
+    assert min(norms) < 3 < max(norms)
+    assert_close(
+        [1 - weight for weight in fast.masters], [1 - w.detach() for w in theirs], rtol=0.005, atol=5e-5
+    )
+    assert_close(ours, [weight.bfloat16() for weight in fast.masters], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])

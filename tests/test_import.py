@@ -7,15 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
+from preftune import run_all
 from preftune.data.conversations import as_messages, pack
 from preftune.errors import PreftuneError
-from preftune.labels.export import export_picks
+from preftune.labels.export import write_picks
 from preftune.labels.formats import openai
 from preftune.labels.formats.ballot import Columns, split_shared
 from preftune.labels.reading import read_labels
 from preftune.labels.store import Pick
 from preftune.run.plan import Plan
-from preftune.runner.steps import run_all
 
 HEADER = "prompt,candidate_0,candidate_1,candidate_2,best\n"
 
@@ -161,7 +161,7 @@ def test_an_import_accounts_for_every_row_is_all_or_nothing_and_adds_nothing_twi
     good = HEADER + "p,a,b,c,0\np,a,b,c,0\nq,a,a,a,1\nr,a,b,,\ns,a,b,,1\n"
     path.write_text(good + "t,a,b,c,9\n")
     code, _, error = preftune("import", run.folder, path)
-    assert (code, Plan(run).label_count()) == (1, 0)
+    assert (code, run.status().labels) == (1, 0)
     assert "row 7" in error
     path.write_text(good)
     assert preftune("import", run.folder, path)[1].splitlines() == [
@@ -173,7 +173,7 @@ def test_an_import_accounts_for_every_row_is_all_or_nothing_and_adds_nothing_twi
     for name in ("out.jsonl", "out.csv", "out.parquet"):
         preftune("export", run.folder, tmp_path / name)
         assert "kept 0 picks" in preftune("import", run.folder, tmp_path / name)[1]
-    assert Plan(run).label_count() == 3
+    assert run.status().labels == 3
 
 
 TEXT = st.text("a=+-@' ,;\t\"\r\né", max_size=5)
@@ -187,7 +187,7 @@ PICKS = st.builds(
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(PICKS, min_size=1, max_size=4))
 def test_an_export_reads_back_exactly_and_holds_no_formula(tmp_path_factory, name, picks):
-    export_picks(picks, path := tmp_path_factory.mktemp("export") / name)
+    write_picks(picks, path := tmp_path_factory.mktemp("export") / name, path.suffix)
     assert [label.pick for label in read_labels(path, Columns()).labels] == picks
     if name == "a.csv":
         with path.open(encoding="utf-8-sig", newline="") as file:
@@ -218,8 +218,8 @@ def test_a_run_trains_on_imported_labels_alone(preftune, make_run, tmp_path):
     run = make_run(prompts__source="")
     preftune("import", run.folder, path)
     run_all(run)
-    result = run.record("reward")["result"]
+    result = run.state.records.reward.result
     assert Plan(run).own_label_count() == 0
-    assert result["labels"] == 40 - len(run.prompts.held_out) == 36
-    assert result["accuracy"] > 0.9
+    assert result.labels == 40 - len(run.prompts.held_out) - len(run.prompts.validation) == 32
+    assert result.accuracy > 0.9
     assert "40 picks imported from pairs.jsonl" in (run.folder / "policy" / "README.md").read_text()

@@ -12,6 +12,7 @@ from test_tuner import count_e
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from preftune import Bench, run_all
 from preftune.compute.device import choose_placement
 from preftune.compute.seeding import seeded
 from preftune.config import Prompts, Sampling
@@ -22,9 +23,7 @@ from preftune.lm.model import LanguageModel
 from preftune.lm.packing import Group
 from preftune.lm.sampling import Sampler
 from preftune.run.recipes import build_config
-from preftune.runner import models
-from preftune.runner.steps import run_all
-from preftune.tuning.tuner import Tuner
+from preftune.tuning.tuner import Tuner, trainable_policy
 
 CPU = choose_placement("cpu", "fp32")
 WIDE = {"intermediate_size": 64, "num_key_value_heads": 1, "pad_token_id": 0}
@@ -57,9 +56,9 @@ def test_a_chat_model_gets_one_template_everywhere_and_stops_at_the_end_of_its_t
     run_all(run := make_run(model=tiny_chat))
     tokenizer = AutoTokenizer.from_pretrained(run.folder / "policy")
     expected, end = tokenizer("user: Hi<turn>assistant:").input_ids, tokenizer.convert_tokens_to_ids("<turn>")
-    sampler = models.policy_sampler(run)
+    sampler = Bench(run).policy
     assert sampler.model.encode(["Hi"]) == [expected]
-    assert models.reward_scorer(run)._encode(["Hi"], [" a"])[0].prompt == expected
+    assert Bench(run).reward._encode(["Hi"], [" a"])[0].prompt == expected
     assert end in AutoModelForCausalLM.from_pretrained(run.folder / "policy").generation_config.eos_token_id
     script = iter([tokenizer("a").input_ids[0], end, 5])
     sampler.model.head.draw = lambda states, uniforms: torch.tensor([next(script)])
@@ -78,7 +77,7 @@ def test_a_long_conversation_loses_its_first_exchanges_and_keeps_its_system_mess
 
 def test_lora_trains_only_its_adapter_and_switching_it_off_gives_the_untuned_model(any_tiny):
     config = build_config({"model": any_tiny, "precision": "fp32", "lora.rank": 4, "lora.lr": 0.01})
-    tuner, groups = Tuner(models.trainable_policy(config), count_e, ["A"], config), [Group([1, 2], [[3, 4]])]
+    tuner, groups = Tuner(trainable_policy(config), count_e, ["A"], config), [Group([1, 2], [[3, 4]])]
     assert tuner.iterate()["kl"] == 0
     untuned = LanguageModel.load(any_tiny, choose_placement(precision="fp32"), 0.7).logprobs(groups).logprobs
     assert tuner.reference.trunk is tuner.policy.trunk

@@ -3,18 +3,17 @@
 import json
 
 import pytest
+from conftest import metrics, weights
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from preftune import run_all, run_stage
 from preftune.labels.store import Store
 from preftune.report.summaries import summary_stats
 from preftune.run.plan import Plan
 from preftune.run.recipes import build_config
 from preftune.run.rounds import Round, schedule
 from preftune.runner import models
-from preftune.runner.people import People
-from preftune.runner.steps import run_all
-from preftune.stages.label import label
 
 TASTES = """
 def spaces(prompt, reply):
@@ -32,14 +31,6 @@ def some_capitals(prompt, reply):
 ROUNDS = {"labels__total": 36, "labels__rounds": 3, "ppo__episodes": 192}
 
 
-def weights(run):
-    return load_file(run.folder / "policy" / "model.safetensors")
-
-
-def metrics(run):
-    return (run.folder / "metrics.jsonl").read_text()
-
-
 def test_the_schedule_by_hand():
     config = build_config(
         {"labels.total": 100, "labels.initial": 20, "labels.rounds": 4, "ppo.episodes": 256}
@@ -55,17 +46,17 @@ def test_rounds_stage_by_stage_equal_one_run_and_later_questions_come_from_the_p
     )
     run_all(whole)
     trained_on = []
-    while command := Plan(steps).status()["next"]:
+    while command := steps.status().next:
         assert preftune(*command.split()[1:])[0] == 0
         if command.split()[1] == "ppo":
-            trained_on.append(steps.record("reward")["result"]["labels"])
+            trained_on.append(steps.state.records.reward.result.labels)
     assert trained_on == [20, 32, 36]
     assert metrics(steps) == metrics(whole)
     assert_close(weights(steps), weights(whole), rtol=0, atol=0)
-    label(offline)
-    label(offline := make_run(labels__total=32))
-    assert Plan(offline).picks()[:20] == Plan(whole).picks()[:20]
-    assert Plan(offline).picks()[20:] != Plan(whole).picks()[20:32]
+    run_stage(offline, "label")
+    run_stage(offline := make_run(labels__total=32), "label")
+    assert Plan(offline).picks[:20] == Plan(whole).picks[:20]
+    assert Plan(offline).picks[20:] != Plan(whole).picks[20:32]
 
 
 def test_rounds_resume_from_any_interruption(make_run, monkeypatch):
@@ -79,7 +70,7 @@ def test_rounds_resume_from_any_interruption(make_run, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Store, "require_not_halted", interrupt_sometimes)
-    while Plan(broken).status()["next"]:
+    while broken.status().next:
         calls.clear()
         try:
             run_all(broken)
@@ -97,7 +88,7 @@ def test_more_episodes_or_labels_continue_a_finished_run(make_run, more):
     run_all(run := make_run(**more))
     assert metrics(run).startswith(before)
     assert metrics(run).count("\n") == 4
-    assert Plan(run).status()["next"] is None
+    assert run.status().next is None
 
 
 def run_against(make_run, tmp_path, labeler, reward):
@@ -107,7 +98,7 @@ def run_against(make_run, tmp_path, labeler, reward):
         "reward__function": f"{tmp_path}/tastes:{reward}",
     }
     settings = {
-        "ppo__episodes": 3200,
+        "ppo__episodes": 4800,
         "ppo__lr": 0.01,
         "ppo__kl_limit": 100,
         "ppo__adaptive_beta": False,
@@ -119,7 +110,7 @@ def run_against(make_run, tmp_path, labeler, reward):
 
 def test_a_reward_with_its_sign_flipped_is_caught_and_the_untuned_model_kept(make_run, tmp_path, tiny):
     run, _ = run_against(make_run, tmp_path, "spaces", "flipped")
-    (problem,) = Plan(run).status()["problems"]
+    (problem,) = run.status().problems
     assert "wrong sign" in problem
     assert "wrong sign" in (run.folder / "report.html").read_text()
     assert metrics(run).count("\n") < run.config.ppo.iterations
@@ -128,10 +119,10 @@ def test_a_reward_with_its_sign_flipped_is_caught_and_the_untuned_model_kept(mak
 
 def test_an_exploited_reward_is_caught_and_the_last_healthy_model_kept(make_run, tmp_path):
     run, result = run_against(make_run, tmp_path, "some_capitals", "capitals")
-    tuning = run.record("ppo")["result"]
-    assert "it is exploited" in tuning["problems"][0]
-    assert 0 < tuning["episodes"] < 32 * metrics(run).count("\n") < 3200
-    assert result["win_rate_ci"][0] > 0.5
+    tuning = run.state.records.ppo.result
+    assert "it is exploited" in tuning.problems[0]
+    assert 0 < tuning.episodes < 32 * metrics(run).count("\n") < 4800
+    assert result.win_rate_ci[0] > 0.5
     assert not set(run.prompts.validation) & {*run.prompts.held_out, *run.prompts.train}
 
 
@@ -150,31 +141,27 @@ def test_a_summary_run_warm_starts_on_training_references_and_reports_rouge(make
     source = {"prompts__source": str(tmp_path / "posts.jsonl"), "prompts__reference": "gist"}
     warm = {"warm_start__epochs": 10, "warm_start__lr": 0.01, "sampling__temperature": 0.3}
     run = make_run(**source, **warm, prompts__suffix="\n\nTL;DR:", eval__summaries=True, labels__total=40)
-    summaries = run_all(run)["summaries"]
+    summaries = run_all(run).summaries
     assert run.prompts.train[0].endswith("The end.\n\nTL;DR:")
-    assert run.record("warm_start")["result"]["examples"] == len(run.prompts.train)
-    assert models.settings(run).model.endswith("warm")
-    assert summaries["reference"]["rouge1"] > 0.3
-    assert summaries["first_sentences"]["rouge1"] == pytest.approx(2 * 2 / 8)
-    assert summaries["first_sentences"]["copied_sentences"] == 1
+    assert run.state.records.warm_start.result.examples == len(run.prompts.train)
+    assert models.untuned(run).model.endswith("warm")
+    assert summaries.reference["rouge1"] > 0.3
+    assert summaries.first_sentences["rouge1"] == pytest.approx(2 * 2 / 8)
+    assert summaries.first_sentences["copied_sentences"] == 1
     assert abs(json.loads(metrics(run).splitlines()[0])["kl"]) < 1e-4
     assert "ROUGE-1" in (run.folder / "report.html").read_text()
 
 
-def test_people_label_each_round_and_their_picks_can_reject_a_policy(make_run, monkeypatch):
-    def prefer_the_untuned(people, task, ask):
-        while people.run.store.count_picks(task.pool) < task.total:
-            ask(1)
-            ((id, question),) = people.run.store.unanswered(task.origin, task.pool).items()
-            marked = json.loads(people.run.store.value("SELECT marked FROM questions WHERE id = ?", [id]))
-            best = min({0, 1, 2, 3} - set(marked), key=lambda index: question.candidates[index])
-            people.run.store.add_model_picks(task.pool, "someone", "human", {id: best})
+def test_people_label_each_round_and_their_picks_can_reject_a_policy(make_run, people):
+    def prefer_the_untuned(question):
+        return min(
+            {*range(len(question.candidates))} - {*question.marked}, key=question.candidates.__getitem__
+        )
 
-    monkeypatch.setattr(People, "open", lambda people: None)
-    monkeypatch.setattr(People, "collect", prefer_the_untuned)
+    people.choose = prefer_the_untuned
     run = make_run(labeler__kind="human", labels__total=96, labels__rounds=2, eval__comparisons=4)
     run_all(run)
-    assert [len(pick.marked) for pick in Plan(run).picks()] == [0] * 72 + [2, 0] * 12
-    assert "win rate fell from 50% to 0%" in Plan(run).status()["problems"][0]
-    assert run.record("ppo")["result"]["episodes"] == 32
+    assert [len(pick.marked) for pick in Plan(run).picks] == [0] * 72 + [2, 0] * 12
+    assert "tuned model fell from 50% to 0%" in run.status().problems[0]
+    assert run.state.records.ppo.result.episodes == 32
     assert "96 picks by 1 person" in (run.folder / "policy" / "README.md").read_text()

@@ -12,7 +12,7 @@ from preftune.errors import PreftuneError
 from preftune.ppo.advantages import Transitions, gae, subtract_siblings
 from preftune.ppo.kl import KLController, penalised_rewards
 from preftune.ppo.losses import policy_loss, value_loss
-from preftune.ppo.masked import whiten
+from preftune.ppo.masked import rescale, whiten
 from preftune.ppo.preference import choice_accuracy, choice_loss
 from preftune.ppo.update import Experience, Prediction, UpdateSettings, update
 
@@ -58,7 +58,7 @@ def test_clipped_losses_by_hand():
 def test_whitening_ignores_padding_and_survives_a_constant():
     mask = tensor([True, True, False])
     assert_close(whiten(tensor([1, 5, NAN]), mask), tensor([-1.0, 1, 0]))
-    assert_close(whiten(tensor([1, 5, NAN]), mask, keep_mean=True), tensor([2.0, 4, 0]))
+    assert_close(rescale(tensor([1, 5, NAN]), mask), tensor([0.5, 2.5, 0]))
     assert_close(whiten(tensor([3.0, 3, 0]), mask), torch.zeros(3))
 
 
@@ -69,13 +69,29 @@ def test_a_sibling_baseline_leaves_the_episode_itself_out():
     )
 
 
+def test_rescaled_rewards_hide_no_length_penalty():
+    mask = torch.arange(6) < tensor([1, 6, 2, 5])[:, None]
+    rewards = penalised_rewards(tensor([2.0, 2, -1, -1]), torch.zeros(4, 6), mask, 0.1)
+    short_good, long_good, short_bad, long_bad = rescale(rewards, mask).sum(1).tolist()
+    assert (long_good, short_bad, long_bad) == pytest.approx((short_good, -short_good / 2, -short_good / 2))
+
+
 def test_beta_follows_the_papers_rule_or_stays_fixed():
-    adaptive, fixed = KLController(0.15, target=6), KLController(0.15)
-    for kl in (60, 5.4, 6):
-        adaptive.observe(kl)
-        fixed.observe(kl)
-    assert adaptive.beta == pytest.approx(0.15 * 1.02 * 0.99)
-    assert fixed.beta == 0.15
+    paper, fixed = KLController(0.15, target=6, is_fast=False), KLController(0.15)
+    expected = [0.15, 0.15 * 0.98, 0.15 * 0.98 * 1.02, 0.15 * 0.98 * 1.02 * 0.99]
+    for kl, beta in zip((0, 60, 5.4, 6), expected, strict=True):
+        assert paper.observe(kl) == pytest.approx(beta)
+        assert (paper.retreat, paper.pace, fixed.observe(kl)) == (0, 1, 0.15)
+
+
+def test_the_fast_controller_by_hand():
+    fast = KLController(0.15, target=10)
+    assert fast.observe(0) == pytest.approx(0.15 * 0.98 * math.exp(-2.1))
+    assert (fast.retreat, fast.pace) == (0, 1)
+    assert fast.observe(44) == pytest.approx(0.15 * 0.98 * 1.02 * math.exp(2.1))
+    assert (fast.retreat, fast.pace) == pytest.approx((0.5, 0.5))  # half the distance is a quarter of the KL
+    assert fast.observe(9) == pytest.approx(0.15 * 0.98 * 1.02 * 0.99 * math.exp(-0.3))
+    assert (fast.retreat, fast.pace) == pytest.approx((0, 0.625))
 
 
 def test_a_constant_reward_model_scores_chance():

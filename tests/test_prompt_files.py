@@ -38,6 +38,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.csv", b'prompt\n"open\n', "not valid CSV"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": 3}\n', "row 2"),
         ("a.jsonl", b"[" * 100_000, "nested deeper"),
+        ("a.txt", b"a\n\n" + b"b" * 1_000_001, "row 3 is longer than the limit"),
         ("a.xlsx", b"PK", "use one of"),
     ],
     ids=lambda value: str(value)[:20],

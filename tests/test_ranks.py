@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from conftest import weights
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from preftune import run_all, run_stage
 from preftune.run.plan import Plan
-from preftune.runner.steps import run_all
-from preftune.stages.warm_start import warm_start
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 # On the second rank, it fails once it has been called often enough.
@@ -31,10 +31,6 @@ def on_two_ranks(run):
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
-def weights(run, name="policy"):
-    return load_file(run.folder / name / "model.safetensors")
-
-
 # With 3 prompts a batch, the ranks' shares are uneven; in 3 minibatches, one rank's are always empty.
 @pytest.mark.parametrize(("kind", "minibatches"), [("full", 3), ("auto", 1)])
 def test_two_ranks_sample_and_learn_as_one_does(make_run, tiny, kind, minibatches):
@@ -46,7 +42,7 @@ def test_two_ranks_sample_and_learn_as_one_does(make_run, tiny, kind, minibatche
     done = on_two_ranks(two)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Tuned for") == 1
-    assert Plan(two).picks() == Plan(one).picks()
+    assert Plan(two).picks == Plan(one).picks
     for name in ("reward", "policy"):
         assert_close(weights(two, name), weights(one, name), atol=2e-5, rtol=0)
     start = load_file(f"{tiny}/model.safetensors")
@@ -61,10 +57,12 @@ def test_two_ranks_warm_start_as_one_does(make_run, tiny, tmp_path):
     settings = {"prompts__source": str(tmp_path / "posts.jsonl"), "prompts__reference": "gist"}
     settings |= {"warm_start__epochs": 3, "warm_start__examples": 8, "warm_start__lr": 0.01}
     one, two = make_run("one", **settings), make_run("two", **settings)
-    warm_start(one)
+    run_stage(one, "sample")
     done = on_two_ranks(two)
     assert done.returncode == 0, done.stderr
-    assert two.record("warm_start")["result"] == pytest.approx(one.record("warm_start")["result"], abs=1e-3)
+    assert dict(two.state.records.warm_start.result) == pytest.approx(
+        dict(one.state.records.warm_start.result), abs=1e-3
+    )
     name, start = "transformer.h.0.mlp.c_fc.weight", load_file(f"{tiny}/model.safetensors")
     alone, together = (weights(run, "warm")[name] - start[name] for run in (one, two))
     assert (together - alone).norm() < 0.01 * alone.norm()
@@ -86,8 +84,36 @@ def test_an_error_on_the_second_rank_is_reported_and_the_run_resumes_exactly(mak
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_no_thread_of_the_channel_is_left_to_abort_the_exit(tmp_path):
     (tmp_path / "idle.py").write_text(
-        "from pathlib import Path; from preftune.ppo import ranks; ranks.launch(lambda: None)\n"
+        "from pathlib import Path; from preftune.compute import ranks; ranks.launch(lambda: None)\n"
         "assert not any('gloo' in name.read_text() for name in Path('/proc/self/task').glob('*/comm'))"
     )
     done = subprocess.run([*TORCHRUN, tmp_path / "idle.py"], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
+
+
+UNEQUAL_MACHINES = """
+import json, os, sys
+import torch
+from preftune.compute import device, memory, ranks
+from preftune.config import Memory
+from preftune.lm.loading import load_model
+from preftune.reward.normalising import Samples, normalise
+from transformers import AutoModel
+
+rank = int(os.environ["RANK"])
+device._has_fast_bf16 = lambda chosen: rank == 0
+memory.CPU_TOKENS = 2048 >> rank
+
+def decide():
+    tokens = memory.fit_for_training(load_model(AutoModel, sys.argv[1], torch.device("cpu")), Memory())
+    gain = normalise(lambda prompts, replies: [0, 1 + rank], Samples(["p"], [["a", "b"]])).gain
+    return ranks.gathered([str(device.choose_placement().dtype), tokens, gain])
+
+ranks.launch(lambda: print(json.dumps(ranks.Shared(decide).local)))
+"""
+
+
+def test_unequal_ranks_agree_on_precision_microbatches_and_the_rewards_scale(tiny, tmp_path):
+    (script := tmp_path / "unequal.py").write_text(UNEQUAL_MACHINES)
+    done = subprocess.run([*TORCHRUN, script, tiny], capture_output=True, text=True, timeout=200)
+    assert json.loads(done.stdout) == [["torch.float32", 1024, 2.0]] * 2, done.stderr

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zlib
+from statistics import fmean
 
 import pytest
 import torch
@@ -18,18 +19,21 @@ from preftune.config import Labeler, Reward
 from preftune.errors import PreftuneError
 from preftune.labels.store import Pick
 from preftune.lm.model import LanguageModel
+from preftune.ppo.preference import choice_accuracy, choice_loss
+from preftune.report.intervals import wilson_interval
 from preftune.reward.classifier import Classifier
 from preftune.reward.head import Questions, estimate_prior, fit_weights
 from preftune.reward.model import RewardModel, Views
 from preftune.reward.surface import surface
 from preftune.reward.training import (
+    choose_and_score,
     fine_tune,
     fit_head,
     fit_head_then_trunk,
     frozen_questions,
     informative,
 )
-from preftune.reward.validation import assign_folds, by_question, validate
+from preftune.reward.validation import assign_folds, by_question, validate, winners
 from preftune.run.recipes import build_config
 from preftune.tuning.tuner import Tuner
 
@@ -207,3 +211,34 @@ def test_the_learning_curve_and_the_share_of_length_by_hand():
     assert rising.is_still_learning
     level = validate([(5, middle), (10, middle)], picks)
     assert (level.length_share, level.is_still_learning) == (pytest.approx(0, abs=1e-6), False)
+
+
+def test_the_choice_between_head_and_trunk_does_not_flatter_the_reported_accuracy():
+    picks, reported, naive = [Pick(f"p{n}", "ab", 0) for n in range(20)], [], []
+    for seed in range(400):  # two models that both guess
+        head, tuned = torch.randn(2, 20, 2, generator=seeded(seed))
+        pays, scores = choose_and_score(head, tuned, picks)
+        reported.append(choice_accuracy(scores, winners(picks)))
+        naive.append(choice_accuracy(tuned if pays else head, winners(picks)))
+    assert fmean(reported) == pytest.approx(0.5, abs=0.015)
+    assert fmean(naive) > 0.54
+
+
+def test_tuning_the_trunk_reads_the_frozen_views_only_once(tiny, tiny_encoder, monkeypatch):
+    model, picks = untrained(tiny, encoder=tiny_encoder), picks_of(30)
+    questions = frozen_questions(model, picks)
+    monkeypatch.setattr(model, "features", None)
+    fast = fit_head_then_trunk(model, picks, questions, Reward(lr=0), seeded(0), lambda share: None)
+    held = assign_folds(picks, 5, seeded(0)) == 0
+    plain = questions.where(held).scores(fit_weights(questions.where(~held)))
+    assert fast.loss == pytest.approx(float(choice_loss(plain, questions.best[held])), abs=1e-4)
+
+
+def test_picks_on_one_prompt_do_not_narrow_the_interval():
+    def interval(prompts):
+        picks = [Pick(prompts(n), [f"a{n}", f"b{n}"], n % 4 // 3) for n in range(400)]
+        scores = torch.tensor([[1.0, 0]] * 400)
+        return validate([(1, scores), (2, scores)], picks).accuracy_ci
+
+    assert interval(str) == pytest.approx(wilson_interval(0.75, 400))
+    assert interval(lambda n: str(n % 20)) == pytest.approx(wilson_interval(0.75, 20))

@@ -7,20 +7,17 @@ from statistics import fmean, pstdev
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from conftest import to_do, weights
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from preftune import Bench, run_all, run_stage
 from preftune.data.files import replacing
 from preftune.errors import PreftuneError
+from preftune.labels.functions import load_function
 from preftune.reward.normalising import reference_samples
 from preftune.run.plan import Plan
-from preftune.runner import models
-from preftune.runner.steps import run_all
-from preftune.runner.trying import Bench
-from preftune.stages.evaluate import Side, _ask_model
-from preftune.stages.label import label
-from preftune.stages.reward import reward
+from preftune.stages.evaluate import judged_wins
 
 PREFTUNE = [sys.executable, "-m", "preftune"]
 
@@ -30,10 +27,6 @@ def hear_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def to_do(run):
-    return [stage for stage, state in Plan(run).stages().items() if state == "to do"]
-
-
 def test_a_whole_run_learns_a_taste_and_leaves_standard_files(make_run, tmp_path):
     (tmp_path / "taste.py").write_text("def spaces(prompt, reply):\n    return reply.count(' ')\n")
     function = f"{tmp_path}/taste:spaces"
@@ -41,11 +34,13 @@ def test_a_whole_run_learns_a_taste_and_leaves_standard_files(make_run, tmp_path
         labeler__function=function, labels__total=400, ppo__episodes=1920, eval__prompts=200, ppo__lr=3e-3
     )
     result = run_all(run)
-    assert result == json.loads((run.folder / "eval.json").read_text())
-    assert result["win_rate_ci"][0] > 0.5
-    assert result["kl"] > 0
-    assert result["judge"] == function
-    assert not run.store.asked_prompts() & set(run.prompts.held_out)
+    assert result.model_dump(mode="json", exclude_none=True) == json.loads(
+        (run.folder / "eval.json").read_text()
+    )
+    assert result.win_rate_ci[0] > 0.5
+    assert result.kl > 0
+    assert result.judge == "taste:spaces"
+    assert not run.store.asked_prompts().keys() & set(run.prompts.held_out)
     assert not set(run.prompts.train) & set(run.prompts.held_out)
     assert run.store.rows("SELECT DISTINCT labeler_kind FROM answers") == [("function",)]
     assert "model-labelled" in (run.folder / "report.html").read_text()
@@ -60,16 +55,16 @@ def test_a_whole_run_learns_a_taste_and_leaves_standard_files(make_run, tmp_path
     assert bench.scores(["The door"], [best])[0][0] == pytest.approx(max(scores), abs=1e-4)
     card = (run.folder / "policy" / "README.md").read_text()
     assert "400 picks model-labelled by the function taste:spaces" in card
-    assert f"wins {result['win_rate']:.0%}" in card
+    assert f"wins {result.win_rate:.0%}" in card
     assert str(tmp_path) not in card
 
 
 @pytest.mark.parametrize("kind", ["head", "full"])
 def test_the_saved_reward_is_normalised_on_samples_of_the_untuned_model(make_run, kind):
     run = make_run(reward__kind=kind)
-    label(run)
-    reward(run)
-    samples = reference_samples(models.reference_sampler(run), run.prompts.train, 64, 0)
+    run_stage(run, "label")
+    run_stage(run, "reward")
+    samples = reference_samples(Bench(run).reference, run.prompts.train, 64, 0)
     scores = [score for group in Bench(run).scores(*samples) for score in group]
     assert (fmean(scores), pstdev(scores)) == pytest.approx((0, 1), abs=1e-3)
 
@@ -83,30 +78,31 @@ def test_only_stages_whose_inputs_changed_run_again(make_run):
     assert to_do(make_run(eval__prompts=4)) == ["eval"]
     assert to_do(make_run(ppo__lr=0.01)) == ["ppo", "eval"]
     assert to_do(make_run(reward__depth=1.0)) == ["reward", "ppo", "eval"]
-    first_picks = Plan(run).picks()
+    first_picks = Plan(run).picks
     run_all(more := make_run(labels__total=24))
-    assert Plan(more).picks()[:16] == first_picks
-    assert Plan(more).status()["labels"] == 24
+    assert Plan(more).picks[:16] == first_picks
+    assert more.status().labels == 24
 
 
 def test_a_function_can_be_the_reward_with_no_labels(make_run):
     run = make_run(reward__kind="function", reward__function="preftune.labels.criteria:variety")
     run_all(run)
-    assert Plan(run).status()["labels"] == 0
+    assert run.status().labels == 0
     assert to_do(run) == []
 
 
 def test_three_prompts_train_and_none_is_an_error(make_run, tmp_path):
     (tmp_path / "few.txt").write_text("One day\nLater\nAt last\n")
-    assert run_all(make_run(prompts__source=str(tmp_path / "few.txt")))["prompts"] == 1
+    assert run_all(make_run(prompts__source=str(tmp_path / "few.txt"))).prompts == 1
     (tmp_path / "none.txt").write_text("\n \n")
     with pytest.raises(PreftuneError, match="has no prompts"):
         run_all(make_run("other", prompts__source=str(tmp_path / "none.txt")))
 
 
-def test_the_win_rate_by_hand(make_run):
-    tuned, untuned = Side([], [["a b", "a"], ["a b c"] * 2]), Side([], [["a", "a b c"], ["a"] * 2])
-    assert _ask_model(make_run(), ["p", "q"], tuned, untuned)["win_rate"] == (1.5 / 4 + 1) / 2
+def test_the_win_rate_by_hand():
+    tuned, untuned = [["a b", "a"], ["a b c"] * 2], [["a", "a b c"], ["a"] * 2]
+    judge = load_function("preftune.labels.criteria:variety")
+    assert judged_wins(judge, ["p", "q"], tuned, untuned) == [1.5 / 4, 1]
 
 
 def test_killed_and_interrupted_runs_end_as_an_uninterrupted_one_does(make_run):
@@ -126,10 +122,9 @@ def test_killed_and_interrupted_runs_end_as_an_uninterrupted_one_does(make_run):
             assert process.returncode != 0
     assert "Resuming PPO" in subprocess.run(command, check=True, capture_output=True, text=True).stderr
     run_all(whole)
-    assert Plan(broken).picks() == Plan(whole).picks()
+    assert Plan(broken).picks == Plan(whole).picks
     assert metrics.read_text() == (whole.folder / "metrics.jsonl").read_text()
-    weights = (load_file(run.folder / "policy" / "model.safetensors") for run in (whole, broken))
-    assert_close(*weights, rtol=0, atol=0)
+    assert_close(weights(whole), weights(broken), rtol=0, atol=0)
 
 
 def test_a_save_that_is_cut_off_leaves_the_old_file_whole(tmp_path):

@@ -7,8 +7,8 @@ import trl
 from datasets import load_dataset
 from transformers import AutoTokenizer
 
+from preftune import Bench
 from preftune.reward.model import RewardModel
-from preftune.runner.trying import Bench
 
 SMALL = {"max_steps": 6, "logging_steps": 1, "use_cpu": True, "bf16": False, "report_to": "none"}
 SMALL |= {"save_strategy": "no", "learning_rate": 3e-3, "activation_checkpointing": False}
@@ -41,7 +41,7 @@ def trained(method, run, data, settings, **parts):
 @pytest.mark.parametrize("method", ["DPO", "Reward"])
 def test_exported_pairs_train(run, pairs, method):
     assert len(pairs) == 24
-    assert trl.is_conversational(pairs[0]) == run.record("prompts")["chat"]
+    assert trl.is_conversational(pairs[0]) == run.prompts.chat
     history = trained(method, run, pairs, {"per_device_train_batch_size": 24})
     assert history[-1]["loss"] < 0.9 * min(history[0]["loss"], math.log(2))
 

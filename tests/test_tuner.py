@@ -10,12 +10,13 @@ from preftune.compute.device import choose_placement
 from preftune.compute.seeding import seeded
 from preftune.config import Memory
 from preftune.errors import PreftuneError
+from preftune.lm.divergence import mean_kl
 from preftune.lm.model import LanguageModel
-from preftune.lm.sampling import Sampler
+from preftune.lm.sampling import Reply, Sampler
+from preftune.lm.token_head import TokenHead
 from preftune.report.text_stats import text_stats
 from preftune.reward.normalising import normalise, reference_samples
 from preftune.run.recipes import build_config
-from preftune.tuning.health import Health
 from preftune.tuning.tuner import Tuner
 
 PROMPTS = ["A", " the" * 5, " the" * 17]
@@ -140,19 +141,6 @@ def test_memory_follows_the_microbatch_and_does_not_grow(tiny):
     assert live_bytes() <= before
 
 
-@pytest.mark.parametrize(
-    ("reply", "symptom"),
-    [("", "shrank"), ("so good " * 5, "loop"), ("it was a fine day", "one fixed answer")],
-)
-def test_collapse_is_named(reply, symptom):
-    health, varied = Health(), [f"the boat {number} came in late" for number in range(32)]
-    health.observe(varied)
-    health.observe(varied)
-    assert health.symptom is None
-    health.observe([reply] * 32)
-    assert symptom in health.symptom
-
-
 def test_a_collapsing_run_stops_and_keeps_an_earlier_model(tiny):
     tuner = make_tuner(tiny, episodes=3200, batch=32)
     tuner.iterate()
@@ -192,3 +180,33 @@ def test_a_run_of_blank_lines_pays_the_repetition_penalty(tiny):
     (newline,) = tuner.policy.encode(["\n"])[0]
     tuner.policy.head.draw = lambda states, uniforms: torch.full((len(states),), newline)
     assert_close(tuner.roll_out(seeded(0)).scores, torch.full((4, 4), -2 * (6 + 5 + 4) / (7 + 6 + 5)))
+
+
+def test_a_reply_with_no_place_to_cut_gets_the_incomplete_score_and_is_never_scored(tiny):
+    tuner = make_tuner(tiny, incomplete_score=-2.5, repetition_penalty=0)
+    tuner.reward = lambda prompts, replies: [float(len(reply)) for reply in replies]
+    replies = [
+        [Reply([1], "abc", True), Reply([2], "abcde", False)],
+        [Reply([3], "x", False), Reply([4], "ab", True)],
+    ]
+    assert tuner._score(["p", "q"], replies).tolist() == [[3, -2.5], [-2.5, 2]]
+
+
+def test_the_papers_controller_starts_at_its_beta(tiny):
+    history = finish(make_tuner(tiny, kl_control="paper", lr=0)).history
+    assert [metrics["beta"] for metrics in history] == pytest.approx([0.15 * 0.98**n for n in range(4)])
+
+
+def test_the_kl_estimate_by_hand(tiny):
+    """Two tokens, which ρ draws evenly and π at 3 to 1, in replies of 8."""
+    samplers = [
+        Sampler.load(tiny, build_config({"precision": "fp32", "sampling.max_tokens": 8})) for _ in "πρ"
+    ]
+    for sampler, odds in zip(samplers, (3, 1), strict=True):
+        bias = torch.full((400,), -1e4).index_copy(0, torch.tensor([5, 6]), torch.tensor([math.log(odds), 0]))
+        sampler.model.head = TokenHead(torch.zeros(400, 32), bias, 1, torch.float32)
+    replies = [[Reply([5, 5, 6], "", True), Reply([6], "", True)]]
+    assert mean_kl(*samplers, ["A"], replies) == pytest.approx((2 * math.log(1.5) + 2 * math.log(0.5)) / 2)
+    drawn = samplers[0].draw(["A"] * 100, 8, seeded(0))
+    exact = 8 * (0.75 * math.log(1.5) + 0.25 * math.log(0.5))
+    assert mean_kl(*samplers, ["A"] * 100, drawn) == pytest.approx(exact, abs=0.15)  # 3 standard errors

@@ -1,8 +1,9 @@
 """The settings of a run. docs/config.md describes each key."""
 
 import math
+from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic import NonNegativeFloat as NonNegative
@@ -10,10 +11,11 @@ from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
 
 CANDIDATES = 4
+CALLABLE = "callable-"  # a function that came as a Python object is saved as callable-DIGEST:NAME
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
 
 
 class Prompts(Section):
@@ -66,8 +68,14 @@ class Scoring(Section):
         """Without the folders of a local path."""
         if self.kind == "human":
             return "people, in blind comparisons"
-        name = PurePath(getattr(self, self.kind))
-        return f"the {self.kind} {name.name if name.is_absolute() else name}"
+        return f"the {self.kind} {self.name}"
+
+    @property
+    def name(self) -> str:
+        given = getattr(self, self.kind)
+        if given.startswith(CALLABLE):
+            return given.partition(":")[2]
+        return PurePath(given).name if PurePath(given).is_absolute() else given
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
@@ -80,6 +88,11 @@ class Labeler(Scoring):
     kind: Literal["human", "classifier", "function"] = "human"
     instruction: str = "Pick the best continuation."
 
+    @property
+    def wording(self) -> str:
+        """The instruction as it is stored with an answer."""
+        return " ".join(self.instruction.split())
+
 
 class Labels(Section):
     total: Count = 256
@@ -87,6 +100,7 @@ class Labels(Section):
     initial: int = Field(default=0, ge=0)
     overlap: int = Field(default=2, ge=2)
     overlap_share: float = Field(default=0.0, ge=0, le=1)
+    mix_instructions: bool = False
     known_answers: str = ""
     known_share: float = Field(default=0.05, gt=0, le=0.5)
 
@@ -155,6 +169,7 @@ class PPO(Section):
     adam_eps: Positive = 1e-8
     beta: NonNegative = 0.15
     adaptive_beta: bool = True
+    kl_control: Literal["fast", "paper"] = "fast"
     kl_target: Positive = 8.0
     kl_limit: Positive = 30.0
     kl_gain: float = Field(default=0.1, ge=0, le=2)
@@ -210,3 +225,11 @@ class Config(Section):
     lora: Lora = Lora()
     eval: Eval = Eval()
     memory: Memory = Memory()
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With dotted keys, such as `ppo.lr`."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

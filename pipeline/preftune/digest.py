@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -15,6 +14,6 @@ def derive_seed(*parts: object) -> int:
     return int(digest(*parts), 16) >> 1
 
 
-def files_digest(paths: Iterable[Path]) -> str:
-    """By name, size and time of change, so that large files cost nothing."""
-    return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths)])
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]

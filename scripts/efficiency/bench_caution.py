@@ -10,9 +10,7 @@ from pathlib import Path
 
 from questions import answer
 from tuning import Tuning
-from uncertainty import Cautious, Posterior
-
-from preftune.reward.head import Questions
+from uncertainty import Cautious
 
 LABELS = ((64, 0.0), (256, 0.3))  # how many, and the share that are wrong
 SEEDS, PROMPTS, PPO = (0, 1, 2), 96, {"episodes": 640}
@@ -25,10 +23,9 @@ def main() -> None:
     print("| labels | errors | seed | true reward (KL) | with the penalty |\n" + "|---" * 5 + "|")
     for seed, (count, errors) in itertools.product(SEEDS, LABELS):
         picks = answer(random.Random(seed).sample(tuning.train, count), "sentiment", errors, seed)
-        model, features = tuning.head(picks)
-        cautious = Cautious(model, Posterior(Questions.of(features, picks, model.views)), features.mean(0))
+        cautious = Cautious(*tuning.head(picks))
         results = []
-        for reward in (model, cautious):
+        for reward in (cautious.model, cautious):
             *_, tuner = tuning.steps(reward, PPO, seed)
             kl, score = tuning.measure(tuner)
             results.append(f"{score:.2f} ({kl:.1f})")

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from questions import CRITERIA, accuracy, answer, load_questions
 from uncertainty import choose_actively
 
+from preftune.compute.device import placement
 from preftune.compute.seeding import seeded
 from preftune.config import CANDIDATES, Reward
 from preftune.data.files import read_json, replacing, write_json
@@ -24,9 +25,7 @@ from preftune.ppo.preference import choice_accuracy
 from preftune.reward.head import Questions, fit_weights
 from preftune.reward.model import RewardModel, Views
 from preftune.reward.normalising import Samples
-from preftune.reward.training import fit_head_then_trunk, frozen_features, train_on
-from preftune.runner.models import placement
-from preftune.stages.reward import normalise_head
+from preftune.reward.training import fit_head_then_trunk, frozen_features, normalise_head, train_on
 
 COUNTS = (50, 100, 250, 500, 1000, 2000)
 ERRORS, SEEDS = (0.0, 0.3), (0, 1, 2)
@@ -111,7 +110,9 @@ def main() -> None:
     experiment = Experiment(options.folder)
     (experiment.folder / "results").mkdir(exist_ok=True)
     tasks = list(itertools.product(CRITERIA, ERRORS))
-    tuning = (("paper", *task, TUNED_AT, 0, rate) for task in tasks for rate in RATES)
+    tuning = (
+        ("paper", *task, TUNED_AT, 0, rate) for task in tasks for rate in RATES if "paper" in options.methods
+    )
     cells = (
         experiment.cell(method, criterion, errors, count, seed)
         for seed, count, (criterion, errors), method in itertools.product(

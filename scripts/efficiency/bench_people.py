@@ -9,6 +9,7 @@ import argparse
 import re
 from pathlib import Path
 
+from preftune.compute.device import placement
 from preftune.compute.seeding import seeded
 from preftune.config import Config
 from preftune.labels.formats.ballot import Columns
@@ -16,7 +17,6 @@ from preftune.labels.reading import read_labels
 from preftune.labels.store import Pick
 from preftune.reward.model import RewardModel
 from preftune.reward.training import fit_head, frozen_questions, informative
-from preftune.runner.models import placement
 
 
 def pplm(path: Path) -> list[Pick]:

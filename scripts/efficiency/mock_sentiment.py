@@ -15,10 +15,10 @@ from questions import answer
 from torch import Tensor
 from tuning import Tuning
 
+from preftune import Bench
 from preftune.data.files import read_json, write_json
 from preftune.labels.scorers import Scorer
 from preftune.report.plots import panels
-from preftune.runner.trying import Bench
 
 COUNTS = (64, 256, 1024)
 PROMPTS, SAMPLES = 32, 256

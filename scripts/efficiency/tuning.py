@@ -5,20 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from questions import load_questions
+from questions import judge, load_questions
 from torch import Tensor
+from uncertainty import Posterior
 
+from preftune import Bench
+from preftune.compute.device import placement
 from preftune.compute.seeding import seeded
 from preftune.labels.scorers import Scorer, score_groups
 from preftune.labels.store import Pick
-from preftune.reward.head import Questions, fit_weights
+from preftune.lm.divergence import mean_kl
+from preftune.reward.head import Questions
 from preftune.reward.model import RewardModel
 from preftune.reward.normalising import Samples, normalise
 from preftune.reward.training import frozen_features
-from preftune.runner import models
-from preftune.stages.evaluate import mean_kl
-from preftune.stages.prompts import prepare_prompts
-from preftune.tuning.tuner import Tuner
+from preftune.tuning.tuner import Tuner, trainable_policy
 
 POLICY_SAMPLES = 6
 
@@ -26,26 +27,27 @@ POLICY_SAMPLES = 6
 class Tuning:
     def __init__(self, folder: Path, prompts: int) -> None:
         self.run, self.train, _ = load_questions(folder)
-        self.prompts = prepare_prompts(self.run).held_out[:prompts]
-        self.reference, self.judge = models.reference_sampler(self.run), models.model_labeler(self.run)
+        self.prompts = self.run.prompts.held_out[:prompts]
+        self.reference, self.judge = Bench(self.run).reference, judge(self.run)
         self.usual = Samples([q.prompt for q in self.train[:64]], [q.candidates for q in self.train[:64]])
 
     def judged(self, replies: list[list[str]]) -> Tensor:
         return torch.tensor(score_groups(self.judge, self.prompts, replies))
 
-    def head(self, picks: list[Pick]) -> tuple[RewardModel, Tensor]:
-        """A fitted head, and the features that it was fitted to."""
+    def head(self, picks: list[Pick]) -> tuple[RewardModel, Posterior, Tensor]:
+        """A fitted head, its posterior, and the mean of the features that it was fitted to."""
         config = self.run.config
-        model = RewardModel.untrained(config.model, config.reward, models.placement(config), seeded(0), False)
+        model = RewardModel.untrained(config.model, config.reward, placement(config), seeded(0), False)
         features = frozen_features(model, picks)
-        model.head.weight.data.copy_(fit_weights(Questions.of(features, picks, model.views)))
-        return model, features
+        posterior = Posterior(Questions.of(features, picks, model.views))
+        model.head.weight.data.copy_(posterior.weight)
+        return model, posterior, features.mean(0)
 
     def steps(self, reward: Scorer, settings: dict[str, Any], seed: int = 0) -> Iterator[Tuner]:
         """The tuner after each iteration."""
         ppo = self.run.config.ppo.model_copy(update=settings)
         config = self.run.config.model_copy(update={"ppo": ppo, "seed": seed})
-        policy = models.trainable_policy(config)
+        policy = trainable_policy(config)
         tuner = Tuner(policy, normalise(reward, self.usual), self.run.prompts.train, config)
         while not tuner.is_finished:
             tuner.iterate()

@@ -17,7 +17,8 @@ class Posterior:
     """Laplace's approximation, in units of the prior's widths."""
 
     def __init__(self, questions: Questions) -> None:
-        self.weight, self.prior = fit_weights(questions), estimate_prior(questions)
+        self.prior = estimate_prior(questions)
+        self.weight = fit_weights(questions, self.prior)
         self.evidence = self.information(questions).flatten(0, 1)
         self.factor = torch.linalg.cholesky(self.evidence @ self.evidence.T + torch.eye(len(self.evidence)))
 

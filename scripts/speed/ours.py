@@ -5,6 +5,7 @@ from typing import Any
 from goal import CLASSIFIER, Goal
 from work import TEMPERATURE, Clock, Job, serve
 
+from preftune.compute.device import placement
 from preftune.compute.seeding import seeded
 from preftune.config import Config
 from preftune.labels.store import Pick
@@ -14,7 +15,6 @@ from preftune.reward.model import RewardModel
 from preftune.reward.normalising import normalise, reference_samples
 from preftune.reward.training import train_on
 from preftune.run.recipes import build_config
-from preftune.runner.models import placement
 from preftune.tuning.tuner import Tuner
 
 

@@ -5,18 +5,17 @@ from typing import Annotated
 
 import typer
 
-from preftune.cli.options import Folder
-from preftune.console import printable, say
-from preftune.labels.export import export_picks
+from preftune.cli.options import Folder, say_next
+from preftune.console import printable, say, warn
 from preftune.labels.formats.ballot import Columns
-from preftune.labels.importing import import_labels
-from preftune.report.summary import describe_status
-from preftune.run.folder import Run
-from preftune.run.plan import Plan
+lazy from preftune.run.opening import Run
+lazy from preftune.runner.picks import export_picks, import_picks
 
+app = typer.Typer()
 Names = list[str] | None
 
 
+@app.command("import")
 def import_file(
     folder: Folder,
     file: Annotated[Path, typer.Argument(help="JSONL, JSON, Parquet, CSV or TSV. The format is recognised.")],
@@ -30,25 +29,36 @@ def import_file(
     where: Annotated[Names, typer.Option(metavar="COLUMN=VALUE", help="Read only such rows.")] = None,
     worst: Annotated[bool, typer.Option("--worst", help="The pick names the worse of two.")] = False,
     labeler: Annotated[str, typer.Option(metavar="NAME", help="Who made the picks.")] = "",
+    replace: Annotated[bool, typer.Option("--replace", help="The file corrects earlier answers.")] = False,
 ) -> None:
     """Add picks from a file: all of them or none, and none twice."""
-    plan = Plan(Run(folder))
+    run = Run(folder)
     columns = Columns(
         prompt or (), candidate or (), best or (), counts_from, tie or (), where or (), worst, labeler
     )
-    reading = import_labels(plan.run.store, file, columns, plan.pool())
+    reading = import_picks(run, file, columns, replace)
     dropped = sum(map(len, reading.dropped.values()))
     print(f"Read {reading.rows} rows: kept {len(reading.labels)} picks, dropped {dropped}")
     print(*(f"  {printable(line)}\n" for line in reading.describe_dropped()), sep="", end="")
-    say(describe_status(plan.status())[-1])
+    if reading.corrected:
+        print(f"  {reading.corrected} of the kept picks replace earlier answers to the same questions")
+    say_next(run)
 
 
+@app.command()
 def export(
     folder: Folder,
     file: Annotated[Path, typer.Argument(help="A .jsonl, .parquet or .csv file.")],
     pairs: Annotated[bool, typer.Option("--pairs", help="Chosen and rejected pairs, for TRL.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Also the picks that are not in use.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a file that is no export.")] = False,
 ) -> None:
-    """Write the usable picks to a file."""
-    run = Run(folder)
-    count = export_picks(Plan(run).picks(), file, pairs, run.record("prompts").get("chat", False))
-    say(f"Wrote {count} {'pairs' if pairs else 'picks'} to {file}")
+    """Write the picks that are in use to a file."""
+    done = export_picks(Run(folder), file, pairs, everything, force)
+    say(f"Wrote {done.rows} {'pairs' if pairs else 'picks'} to {file}")
+    if done.unused:
+        warn(
+            f"{done.unused} more picks are stored but flagged, left out or made for other settings: add --all"
+        )
+    if done.choiceless:
+        warn(f"{done.choiceless} picks gave no pair, since their candidates are identical")

@@ -14,12 +14,14 @@ from preftune.data.conversations import unpack
 from preftune.data.prompt_sources import read_texts
 from preftune.data.tables import read_rows
 from preftune.errors import PreftuneError
-from preftune.run.folder import Run
+lazy from preftune.run.opening import Run
 lazy from preftune.runner.trying import Bench
 
+app = typer.Typer()
 CHUNK = 128  # rows between two writes
 
 
+@app.command()
 def generate(
     folder: Folder,
     text: Annotated[str | None, typer.Argument(help="The prompt.")] = None,
@@ -45,6 +47,7 @@ def generate(
             print(_row(prompt, reply=reply) if file else printable(reply))
 
 
+@app.command()
 def score(
     folder: Folder,
     prompt: Annotated[str | None, typer.Argument()] = None,

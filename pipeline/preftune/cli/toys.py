@@ -1,15 +1,17 @@
 """The `preftune toy` commands."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+lazy import torch
 
 from preftune.console import say
+from preftune.data.files import RUN_MARK
 from preftune.errors import PreftuneError
-
-if TYPE_CHECKING:
-    from preftune.toys.tasks import Task
+lazy from preftune.toys import tasks
+lazy from preftune.toys.compare import compare_masking
+lazy from preftune.toys.outputs import run_task
 
 app = typer.Typer(help="Small tasks that train on the same PPO core.", no_args_is_help=True)
 
@@ -28,7 +30,6 @@ def cartpole(
     if reinforce and preferences:
         raise PreftuneError("choose one of --reinforce and --preferences")
     folder = _prepare(folder, "cartpole", reinforce=reinforce, preferences=preferences)
-    from preftune.toys import tasks
 
     task = tasks.cartpole(seed, "reinforce" if reinforce else "preferences" if preferences else "ppo")
     _run(task, seed, folder, "")
@@ -44,8 +45,6 @@ def lane(
 ) -> None:
     """Keep the centre lane at speed, with illegal moves masked."""
     folder = _prepare(folder, "lane", traffic=traffic)
-    from preftune.toys import tasks
-    from preftune.toys.compare import compare_masking
 
     if compare:
         for name, result in compare_masking(range(seed, seed + seeds), traffic, folder).items():
@@ -58,16 +57,17 @@ def lane(
 
 def _prepare(folder: Path | None, name: str, **variants: bool) -> Path:
     folder = folder or Path("runs", "-".join([name, *(key for key in variants if variants[key])]))
-    if (folder / "labels.sqlite").exists():
+    if (folder / RUN_MARK).exists():
         raise PreftuneError(f"{folder} holds a language model's run: choose another folder")
-    import torch
+    for file in ("policy.safetensors", "eval.json", "curve.png"):
+        if (folder / file).exists() and not (folder / "agent.gif").exists():
+            raise PreftuneError(f"{folder} is no toy's, and its {file} is in the way: choose another folder")
 
     torch.set_num_threads(1)  # the networks are so small that a second thread only adds waiting
     return folder
 
 
-def _run(task: Task, seed: int, folder: Path, details: str) -> None:
-    from preftune.toys.outputs import run_task
+def _run(task: tasks.Task, seed: int, folder: Path, details: str) -> None:
 
     result = run_task(task, seed, folder)
     say(

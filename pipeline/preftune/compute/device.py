@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from accelerate import PartialState
 
+from preftune.compute import ranks
+from preftune.config import Config
 from preftune.errors import PreftuneError
 
 
@@ -19,8 +21,12 @@ def choose_placement(device: str = "auto", precision: str = "auto") -> Placement
     chosen = torch.device("cpu") if device == "cpu" else PartialState().device
     if device not in ("auto", chosen.type):
         raise PreftuneError(f"device is {device!r}, but PyTorch finds no such device here")
-    use_bf16 = _has_fast_bf16(chosen) if precision == "auto" else precision == "bf16"
+    use_bf16 = all(ranks.gathered(_has_fast_bf16(chosen))) if precision == "auto" else precision == "bf16"
     return Placement(chosen, torch.bfloat16 if use_bf16 else torch.float32, precision != "auto")
+
+
+def placement(config: Config) -> Placement:
+    return choose_placement(config.device, config.precision)
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

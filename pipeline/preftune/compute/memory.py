@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from preftune.compute import ranks
 from preftune.config import Memory
 from preftune.errors import PreftuneError
 
@@ -34,7 +35,7 @@ def fit_for_training(trunk: PreTrainedModel, settings: Memory) -> int:
         for layer in trunk.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    return microbatch_tokens(trunk, settings.microbatch_tokens)
+    return min(ranks.gathered(microbatch_tokens(trunk, settings.microbatch_tokens)))
 
 
 def explaining_training_memory(tokens: int) -> AbstractContextManager[None]:

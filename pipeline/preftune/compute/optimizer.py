@@ -1,7 +1,7 @@
 """Adam on fp32 master weights, with gradient clipping."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,10 +30,9 @@ class MasterAdam:
         lr: float,
         max_grad_norm: float = math.inf,
         eps: float = 1e-5,
-        backward: Callable[[Tensor], Any] = Tensor.backward,
     ) -> None:
         """`masters` are the weights' exact values. An fp32 weight is its own master."""
-        self.lr, self.max_grad_norm, self.eps, self._backward = lr, max_grad_norm, eps, backward
+        self.lr, self.max_grad_norm, self.eps = lr, max_grad_norm, eps
         self.weights = list(weights)
         self.masters = [
             weight.detach() if weight.dtype == torch.float32 else master.detach().float()
@@ -52,7 +51,7 @@ class MasterAdam:
     def backward(self, loss: Tensor) -> None:
         """Microbatches add up in fp32."""
         self._bank_gradients()
-        self._backward(loss)
+        loss.backward()
 
     @torch.no_grad()
     def step(self) -> float:

@@ -52,12 +52,23 @@ def spread[Items: (Sequence[Any], Tensor), T](
             result: object = spread(function, mine)
     except PreftuneError as error:  # raised on every rank below, or the others would wait for this one
         result = error
-    parts: list[Any] = [None] * size()
-    dist.all_gather_object(parts, result, _channel)
+    parts: list[Any] = gathered(result)
     for part in parts:
         if isinstance(part, PreftuneError):
             raise part
     return [item for part in parts for item in part]
+
+
+def gathered[T](value: T) -> list[T]:
+    """Each rank's value, the first rank's first.
+
+    Machines differ in hardware and rounding, so whatever all ranks must decide alike goes through here.
+    """
+    if size() == 1:
+        return [value]
+    values: list[Any] = [None] * size()
+    dist.all_gather_object(values, value, _channel)
+    return values
 
 
 def add_up(*tensors: Tensor) -> None:

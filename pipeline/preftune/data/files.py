@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import secrets
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 from preftune.errors import PreftuneError
 
 MAX_FILE_MIB = 512
+RUN_MARK = "labels.sqlite"  # a folder that holds this is a run
 
 
 def suffix(path: Path) -> str:
@@ -19,7 +21,7 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def too_large(path: Path, max_mib: int = MAX_FILE_MIB) -> PreftuneError:
+def too_large(path: Path | str, max_mib: int = MAX_FILE_MIB) -> PreftuneError:
     return PreftuneError(f"{path} is larger than the limit of {max_mib} MiB")
 
 
@@ -42,7 +44,7 @@ def read_text(path: Path, max_mib: int = MAX_FILE_MIB) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which then takes the place of `path`."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # writers may overlap
     try:
         yield partial
         flush_to_disk(partial)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import preftune_recipes
 from preftune.config import Prompts
-from preftune.data.files import read_text, suffix
-from preftune.data.tables import TABLE_SUFFIXES, Row, make_row, read_rows
+from preftune.data.files import RUN_MARK, read_text, suffix
+from preftune.data.tables import TABLE_SUFFIXES, Row, checked_rows, read_rows
 from preftune.errors import PreftuneError, first_line
 
 SHIPPED = {path.stem: path for path in preftune_recipes.FOLDER.glob("*.txt")}
@@ -33,13 +33,12 @@ def source_files(source: str) -> list[Path]:
     path = Path(source)
     if not path.is_dir():
         return [path] if path.exists() else []
-    return sorted(
-        file
-        for file in path.rglob("*")
-        if suffix(file) in SUFFIXES
-        and file.is_file()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
+    files = []
+    for folder, inner, names in path.walk():
+        # A run that lies inside the folder would otherwise read its own outputs.
+        inner[:] = [name for name in inner if name[0] != "." and not (folder / name / RUN_MARK).exists()]
+        files += [folder / name for name in names if name[0] != "." and suffix(Path(name)) in SUFFIXES]
+    return sorted(filter(Path.is_file, files))
 
 
 def require_source(source: str) -> None:
@@ -66,7 +65,9 @@ def read_texts(settings: Prompts) -> Iterator[Text]:
         elif settings.mode == "passages":
             yield Text(read_text(path))
         else:
-            yield from map(Text, re.split(r"[\r\n]+", read_text(path)))
+            lines = enumerate(re.split(r"\r\n?|\n", read_text(path)), 1)
+            rows = checked_rows(path, ((number, {"line": line}) for number, line in lines if line))
+            yield from (Text(row.cells["line"]) for row in rows)
 
 
 def _text(row: Row, settings: Prompts) -> Text:
@@ -74,7 +75,7 @@ def _text(row: Row, settings: Prompts) -> Text:
     return Text(row.prompt(settings.column), [text for text in references if text.strip()])
 
 
-def _hub_rows(settings: Prompts) -> list[Row]:
+def _hub_rows(settings: Prompts) -> Iterator[Row]:
     from datasets import load_dataset  # slow to import, and only this source needs it
 
     name = settings.source.removeprefix(HUB_PREFIX)
@@ -83,4 +84,4 @@ def _hub_rows(settings: Prompts) -> list[Row]:
         rows = list(islice(stream, settings.limit))
     except Exception as error:  # network, format and split errors share no base class
         raise PreftuneError(f"cannot load the data set {name!r}: {first_line(error)}") from error
-    return [make_row(name, number, cells) for number, cells in enumerate(rows, 1)]
+    return checked_rows(name, enumerate(rows, 1))

@@ -62,7 +62,7 @@ def make_row(path: str, number: int, cells: Mapping[str, Any]) -> Row:
 
 def read_rows(path: Path, *columns: str) -> Iterator[Row]:
     """A CSV's header is the row that has one of `columns`, which also tells its separator."""
-    kind, total = suffix(path), 0
+    kind = suffix(path)
     if kind not in TABLE_SUFFIXES:
         raise PreftuneError(f"cannot read {path}: its name must end in one of {', '.join(TABLE_SUFFIXES)}")
     if kind == ".parquet":
@@ -71,6 +71,12 @@ def read_rows(path: Path, *columns: str) -> Iterator[Row]:
         records = _csv_records(path, read_text(path), columns)
     else:
         records = _json_records(path, read_text(path))
+    return checked_rows(path, records)
+
+
+def checked_rows(source: Path | str, records: Iterable[tuple[int, Any]]) -> Iterator[Row]:
+    """Every source of rows keeps to the same limits."""
+    total = 0
     for number, cells in records:
         try:
             if not isinstance(cells, dict):
@@ -79,12 +85,12 @@ def read_rows(path: Path, *columns: str) -> Iterator[Row]:
             if size > MAX_ROW_CHARACTERS:
                 raise ValueError(f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
         except UnicodeError:
-            raise PreftuneError(f"{path} row {number} is not valid JSON: it has half a character") from None
+            raise PreftuneError(f"{source} row {number} is not valid JSON: it has half a character") from None
         except ValueError as error:
-            raise PreftuneError(f"{path} row {number} {error}") from None
+            raise PreftuneError(f"{source} row {number} {error}") from None
         if total > MAX_FILE_MIB << 20:
-            raise too_large(path)
-        yield make_row(str(path), number, cells)
+            raise too_large(source)
+        yield make_row(str(source), number, cells)
 
 
 def _measure(value: Any, levels: int) -> int:

@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from preftune.data.conversations import as_text
-from preftune.labels.store import KNOWN, PEOPLE, Store
+from preftune.labels.store import KNOWN, PEOPLE, Selection, Store
 
 Outcome = Literal["pick", "skip", "all_bad", "flag"]
 PACE_PICKS = 50
@@ -37,11 +37,17 @@ class BadAnswer(ValueError):
 
 
 class Task(NamedTuple):
-    """Collect `total` picks into `pool`, on the questions of `origin`."""
+    """Collect picks into `pool`, on the questions of `origin`, until it has `total` that count."""
 
     origin: str
     pool: str
     total: int
+    instruction: str = ""
+    is_mixed: bool = False  # whether picks made under other instructions count
+
+    @property
+    def counted(self) -> Selection:
+        return Selection(self.pool, instruction=None if self.is_mixed else self.instruction)
 
 
 class Showing(NamedTuple):
@@ -79,6 +85,10 @@ class Desk:
         }
         with self.store.transaction():
             ticket = self._pending(terms, now) or self._hand_out(task, labeler, terms)
+            self.store.rows(
+                "UPDATE answers SET instruction = ?1 WHERE ticket = ?2 AND instruction IS NOT ?1",
+                [task.instruction, ticket],
+            )
         return self._showing(ticket) if ticket else None
 
     def answer(self, ticket: str, outcome: Outcome, card: int | None = None, note: str = "") -> bool:
@@ -127,7 +137,7 @@ class Desk:
         """The time left follows the whole team's recent pace."""
         if (task := self.task) is None:
             return None
-        picks = self.store.count_picks(task.pool)
+        picks = self.store.count_picks(task.counted)
         times = self.store.rows(
             "SELECT answered_at FROM answers INDEXED BY by_time"
             " WHERE pool = ? AND outcome = 'pick' ORDER BY answered_at DESC LIMIT ?",
@@ -157,7 +167,7 @@ class Desk:
         return ticket
 
     def _hand_out(self, task: Task, labeler: str, terms: dict[str, object]) -> str | None:
-        if self.store.count_picks(task.pool) >= task.total:
+        if self.store.count_picks(task.counted) >= task.total:
             return None
         offers = [(task.pool, f"q.origin = :origin AND {_HAS_ROOM}")]
         if terms["known"] and self._known_is_due(labeler):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from preftune.data.conversations import as_messages, unpack
-from preftune.data.files import replacing
 from preftune.errors import PreftuneError
 from preftune.labels.formats.spreadsheet import FORMAT, FORMAT_COLUMN, guard
 from preftune.labels.store import Pick
@@ -15,14 +14,11 @@ from preftune.labels.store import Pick
 Rows = list[dict[str, Any]]
 
 
-def export_picks(picks: Sequence[Pick], path: Path, pairs: bool = False, chat: bool = False) -> int:
-    """Returns the count of rows. With `chat`, pairs are in TRL's conversational format."""
+def write_picks(picks: Sequence[Pick], path: Path, kind: str, pairs: bool = False, chat: bool = False) -> int:
+    """`kind` is a suffix. Returns the count of rows. With `chat`, pairs are conversational, for TRL."""
     writers: dict[str, Callable[[Rows, Path], None]] = {".jsonl": _jsonl, ".parquet": _parquet, ".csv": _csv}
-    kind = path.suffix.lower()
     if kind not in writers:
-        raise PreftuneError(f"cannot export to {path}: the name must end in {', '.join(writers)}")
-    if not path.parent.is_dir():
-        raise PreftuneError(f"cannot export to {path}: there is no folder {path.parent}")
+        raise PreftuneError(f"cannot export: the file's name must end in {', '.join(writers)}")
     rows = _pairs(picks) if pairs else _whole(picks)
     if kind != ".csv" and ((pairs and chat) or any(unpack(pick.prompt) for pick in picks)):
         for row in rows:  # all of them, since a column has one type
@@ -30,8 +26,7 @@ def export_picks(picks: Sequence[Pick], path: Path, pairs: bool = False, chat: b
             row |= {
                 key: [{"role": "assistant", "content": row[key]}] for key in ("chosen", "rejected") if pairs
             }
-    with replacing(path) as partial:
-        writers[kind](rows, partial)
+    writers[kind](rows, path)
     return len(rows)
 
 

@@ -1,49 +1,78 @@
-"""A user's Python function, `module:name`, as a scorer of replies."""
+"""A user's Python function as a scorer of replies: named as `module:name`, or handed over as it is."""
 
 import importlib
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from types import ModuleType
 
+from preftune.config import CALLABLE
 from preftune.data.conversations import as_text
 from preftune.errors import PreftuneError, first_line
+from preftune.labels.function_files import own_modules, split_reference
 from preftune.labels.scorers import Scorer, describe_sample
 
+Function = Callable[[str, str], float]  # of a prompt and a reply: higher is better
+_IMPORTS = threading.RLock()  # the playground scores from a thread
 
-def load_function(reference: str) -> Scorer:
-    """The function takes a prompt and a reply, and returns a number: higher is better."""
-    place, name = _split(reference)
-    if place.is_absolute() and str(place.parent) not in sys.path:
-        sys.path.append(str(place.parent))
-    try:
-        function = getattr(importlib.import_module(place.name), name)
-    except Exception as error:
-        raise PreftuneError(f"cannot load the function {reference!r}: {first_line(error)}") from error
+
+def load_function(reference: str, given: Function | None = None) -> Scorer:
+    """`given` is the callable that `reference` stands for, if it stands for one."""
+    place, name = split_reference(reference)
+    if reference.startswith(CALLABLE) and not given:
+        raise PreftuneError(
+            f"the function {name} was a Python callable, which a run cannot store: "
+            "pass it to Run.create again, or name it as module:name"
+        )
+    imports = _own_imports(place) if place.is_absolute() else nullcontext
+    with imports(), _blaming(lambda: f"cannot load the function {reference!r}"):
+        function = given or getattr(importlib.import_module(place.name), name)
 
     def score_one(prompt: str, reply: str) -> float:
-        try:
+        with _blaming(lambda: f"{name} failed on {describe_sample(prompt, reply)}"):
             return float(function(as_text(prompt), reply))
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise PreftuneError(f"{name} failed on {describe_sample(prompt, reply)}: {cause}") from error
 
     def score(prompts: Sequence[str], replies: Sequence[str]) -> list[float]:
-        return list(map(score_one, prompts, replies))
+        with imports():
+            return list(map(score_one, prompts, replies))
 
     return score
 
 
-def function_source(reference: str) -> str:
-    """The text of the user's own module, read without running it. Empty for an installed module."""
-    place, _ = _split(reference)
-    stem = place.parent.joinpath(*place.name.split("."))
-    files = [stem.with_suffix(".py"), stem / "__init__.py"] if place.is_absolute() else []
-    return "".join(file.read_text(encoding="latin-1") for file in files if file.is_file())
+@contextmanager
+def _blaming(what: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # an exit with status 0 would pass for a finished run
+        raise PreftuneError(f"{what()}: {type(error).__name__}: {first_line(error)}") from error
 
 
-def _split(reference: str) -> tuple[Path, str]:
-    """A run's config puts the folder of the user's module in front of its name."""
-    module, _, name = reference.rpartition(":")
-    if not module or not name.isidentifier():
-        raise PreftuneError(f"a function is written module:name, not {reference!r}")
-    return Path(module), name
+def _own_imports(place: Path) -> Callable[[], AbstractContextManager[None]]:
+    """A context in which the user's modules are those in this folder, as their files are now.
+
+    Python would otherwise hand back whichever module of the same name it had imported first.
+    """
+    tops, ours = {name.partition(".")[0] for name in own_modules(place)}, dict[str, ModuleType]()
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+    @contextmanager
+    def imports() -> Iterator[None]:
+        with _IMPORTS:
+            others, was_off = take_out(), sys.dont_write_bytecode
+            sys.modules.update(ours)
+            sys.path.insert(0, str(place.parent))
+            sys.dont_write_bytecode = True  # bytecode is checked by size and second, so it can miss an edit
+            importlib.invalidate_caches()
+            try:
+                yield
+            finally:
+                sys.dont_write_bytecode = was_off
+                sys.path.remove(str(place.parent))
+                ours.update(take_out())
+                sys.modules.update(others)
+
+    return imports

@@ -31,6 +31,7 @@ class Label(NamedTuple):
 class Reading:
     rows: int = 0
     labels: list[Label] = field(default_factory=list)
+    corrected: int = 0  # stored picks that these have replaced
     dropped: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # rows, by reason
 
     def describe_dropped(self) -> list[str]:

@@ -10,6 +10,7 @@ CREATE TABLE IF NOT EXISTS questions (
     marked TEXT NOT NULL,       -- JSON list of indices: the tuned model's candidates, or the known answer
     wanted INTEGER NOT NULL,    -- how many people should answer it
     verdicts INTEGER NOT NULL DEFAULT 0,  -- how many have, kept by the trigger below
+    text_key TEXT,              -- of the prompt's own text, before it was trimmed and framed
     UNIQUE (origin, position)
 );
 CREATE INDEX IF NOT EXISTS open_questions ON questions (origin, id) WHERE verdicts < wanted;
@@ -29,12 +30,13 @@ CREATE TABLE IF NOT EXISTS answers (
     note TEXT,                  -- why it was flagged, or the file that it was imported from
     answered_at REAL,
     seconds REAL,
-    undone_at REAL
+    undone_at REAL,
+    instruction TEXT COLLATE NOCASE  -- what the person was asked to do
 );
 CREATE UNIQUE INDEX IF NOT EXISTS one_answer_each ON answers (question, labeler, pool) WHERE undone_at IS NULL;
 CREATE INDEX IF NOT EXISTS by_labeler ON answers (labeler, pool, answered_at) WHERE undone_at IS NULL;
 CREATE INDEX IF NOT EXISTS by_time ON answers (pool, answered_at);
-CREATE INDEX IF NOT EXISTS picks ON answers (pool, labeler, question, outcome, undone_at)
+CREATE INDEX IF NOT EXISTS picks ON answers (pool, labeler, question, outcome, undone_at, instruction)
     WHERE outcome = 'pick' AND undone_at IS NULL;
 CREATE INDEX IF NOT EXISTS flags ON answers (question) WHERE outcome = 'flag' AND undone_at IS NULL;
 

@@ -1,6 +1,8 @@
 """The SQLite file that holds a run's questions and answers. Every write is on disk when it returns."""
 
+import hashlib
 import json
+import os
 import secrets
 import sqlite3
 import threading
@@ -8,16 +10,24 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from preftune.errors import PreftuneError
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+FROM_VERSION_1 = (
+    "ALTER TABLE questions ADD COLUMN text_key TEXT",
+    "ALTER TABLE answers ADD COLUMN instruction TEXT COLLATE NOCASE",
+    "DROP INDEX picks",
+)
 PEOPLE = "people"  # the pool of people's picks for training
 KNOWN = "known"  # the pool of their answers to questions with known answers
 IMPORTED = "imported"  # the pool of imported picks, and the origin of their questions
 Purpose = Literal["train", "compare", "known"]
+_SELECTED = """FROM usable JOIN questions ON questions.id = question
+    WHERE pool = :pool AND coalesce(instruction = :instruction, true) AND coalesce(origin = :origin, true)"""
 
 
 class Question(NamedTuple):
@@ -26,6 +36,16 @@ class Question(NamedTuple):
     candidates: Sequence[str]
     marked: Sequence[int] = ()
     wanted: int = 1
+    text_key: str | None = None
+
+
+class Selection(NamedTuple):
+    """Some of a pool's usable picks, oldest first. None lets any through."""
+
+    pool: str
+    limit: int = -1
+    instruction: str | None = None
+    origin: str | None = None
 
 
 class Pick(NamedTuple):
@@ -33,6 +53,12 @@ class Pick(NamedTuple):
     candidates: Sequence[str]
     best: int
     marked: Sequence[int] = ()
+
+    @property
+    def key(self) -> str:
+        """Of what it says, in whatever order its candidates stand."""
+        texts = [self.prompt, self.candidates[self.best], *sorted(self.candidates)]
+        return hashlib.blake2b("\0".join(texts).encode(), digest_size=5).hexdigest()
 
     @property
     def marked_share(self) -> float:
@@ -47,21 +73,38 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.RLock()
+        address = path.resolve().as_uri()
+        if not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists():
+            address += "?immutable=1"  # or SQLite would need to make its log, even to read
         try:
-            self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+            self._db = sqlite3.connect(
+                address, timeout=60, isolation_level=None, check_same_thread=False, uri=True
+            )
             self.close = weakref.finalize(self, self._db.close)  # folds the write-ahead log into the file
-            version = self.value("PRAGMA user_version")
-            if version > SCHEMA_VERSION:
-                raise PreftuneError(f"{path} was written by a newer preftune: upgrade to open it")
             self._db.executescript("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")
-            if version == 0:
-                schema = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
-                self._db.executescript(
-                    "PRAGMA journal_mode = WAL; BEGIN IMMEDIATE;"
-                    f"{schema} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT"
-                )
+            self._upgrade()
         except sqlite3.DatabaseError as error:
             raise PreftuneError(f"cannot open {path}: {error}") from None
+        self._file = path.stat()
+
+    def is_gone(self) -> bool:
+        """Whether its file has been deleted, emptied or replaced since it was opened."""
+        now = self.path.stat() if self.path.exists() else None
+        return not (now and now.st_size and os.path.samestat(now, self._file))
+
+    def _upgrade(self) -> None:
+        if (version := self.value("PRAGMA user_version")) > SCHEMA_VERSION:
+            raise PreftuneError(f"{self.path} was written by a newer preftune: upgrade to open it")
+        if version == SCHEMA_VERSION:
+            return
+        self.rows("PRAGMA journal_mode = WAL")
+        with self.transaction():
+            # Read again, since another process may have been first.
+            for statement in FROM_VERSION_1 if self.value("PRAGMA user_version") == 1 else ():
+                self.rows(statement)
+            for statement in _schema():
+                self.rows(statement)
+            self.rows(f"PRAGMA user_version = {SCHEMA_VERSION}")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -90,11 +133,11 @@ class Store:
     def add_questions(self, origin: str, purpose: Purpose, questions: Iterable[Question]) -> None:
         """A position that is already taken keeps its question, so repeating a call adds nothing."""
         self.write_many(
-            "INSERT INTO questions (origin, purpose, position, prompt, candidates, marked, wanted)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            "INSERT INTO questions (origin, purpose, position, prompt, candidates, marked, wanted, text_key)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
             (
-                (origin, purpose, position, prompt, json.dumps(candidates), json.dumps(marked), wanted)
-                for position, prompt, candidates, marked, wanted in questions
+                (origin, purpose, position, prompt, json.dumps(candidates), json.dumps(marked), *rest)
+                for position, prompt, candidates, marked, *rest in questions
             ),
         )
 
@@ -110,16 +153,17 @@ class Store:
             [origin, limit],
         )
 
-    def next_position(self, origin: str) -> int:
-        return self.value("SELECT coalesce(max(position) + 1, 0) FROM questions WHERE origin = ?", [origin])
+    def next_position(self, origin: str, first: int = 0) -> int:
+        sql = "SELECT coalesce(max(position) + 1, ?) FROM questions WHERE origin = ?"
+        return self.value(sql, [first, origin])
 
-    def asked_prompts(self) -> set[str]:
-        """Every prompt that anyone has labeled for training, or may be labeling now."""
-        rows = self.rows(
-            "SELECT DISTINCT prompt FROM questions"
-            " WHERE purpose != 'compare' AND id IN (SELECT question FROM answers)"
+    def asked_prompts(self) -> dict[str, str | None]:
+        """Every prompt that labelers have answered for training or may be reading, with its key."""
+        sql = (
+            "SELECT prompt, max(text_key) FROM questions WHERE purpose != 'compare' AND origin != ?"
+            " AND id IN (SELECT question FROM answers) GROUP BY prompt"
         )
-        return {prompt for (prompt,) in rows}
+        return dict(self.rows(sql, [IMPORTED]))
 
     def unanswered(self, origin: str, pool: str) -> dict[int, Question]:
         rows = self.rows(
@@ -138,27 +182,39 @@ class Store:
             ((question, pool, labeler, kind, index, time.time()) for question, index in best.items()),
         )
 
-    def count_picks(self, pool: str) -> int:
-        return self.value("SELECT count(*) FROM usable WHERE pool = ?", [pool])
-
-    def pick_ids(self, pool: str, limit: int = -1) -> list[int]:
-        rows = self.rows("SELECT id FROM usable WHERE pool = ? ORDER BY id LIMIT ?", [pool, limit])
-        return [id for (id,) in rows]
-
-    def picks(self, pool: str, limit: int = -1) -> list[Pick]:
-        rows = self.rows(
-            "SELECT prompt, candidates, best, marked FROM usable JOIN questions ON questions.id = question"
-            " WHERE pool = ? ORDER BY usable.id LIMIT ?",
-            [pool, limit],
+    def count_picks(self, chosen: Selection | str) -> int:
+        """A pool's name stands for all of its picks."""
+        chosen = Selection(chosen) if isinstance(chosen, str) else chosen
+        sql = (
+            "SELECT count(*) FROM usable WHERE pool = ? AND coalesce(instruction = ?, true)"  # by index alone
         )
-        return [
-            Pick(prompt, json.loads(texts), best, json.loads(marked)) for prompt, texts, best, marked in rows
-        ]
+        count = (
+            len(self.picks(chosen)) if chosen.origin else self.value(sql, [chosen.pool, chosen.instruction])
+        )
+        return count if chosen.limit < 0 else min(count, chosen.limit)
 
-    def sources(self, pool: str) -> dict[str, int]:
-        """How many usable picks each labeler gave or, for imported picks, each file."""
-        sql = "SELECT iif(pool = ?2, note, labeler), count(*) FROM usable WHERE pool = ?1 GROUP BY 1"
-        return dict(self.rows(sql, [pool, IMPORTED]))
+    def picks(self, chosen: Selection | str) -> list[Pick]:
+        chosen = Selection(chosen) if isinstance(chosen, str) else chosen
+        sql = f"SELECT prompt, candidates, best, marked {_SELECTED} ORDER BY usable.id LIMIT :limit"
+        return list(starmap(_pick, self.rows(sql, chosen._asdict())))
+
+    def all_picks(self) -> list[Pick]:
+        """Every pick for training that was not undone, whether or not it is in use."""
+        sql = (
+            "SELECT prompt, candidates, best, marked FROM answers JOIN questions ON questions.id = question"
+            " WHERE outcome = 'pick' AND undone_at IS NULL AND purpose = 'train' ORDER BY answers.id"
+        )
+        return list(starmap(_pick, self.rows(sql)))
+
+    def sources(self, chosen: Selection) -> dict[str, int]:
+        """How many picks each labeler gave or, for imported picks, each file."""
+        sql = f"SELECT iif(pool = '{IMPORTED}', note, labeler), count(*) {_SELECTED} GROUP BY 1"
+        return dict(self.rows(sql, chosen._asdict()))
+
+    def assume_instruction(self, instruction: str) -> None:
+        """For the answers of a version 1 store, which did not record it."""
+        sql = "UPDATE answers SET instruction = ? WHERE instruction IS NULL AND labeler_kind = 'human'"
+        self.rows(sql, [instruction])
 
     def excluded(self) -> list[str]:
         return [name for (name,) in self.rows("SELECT labeler FROM excluded ORDER BY 1")]
@@ -184,7 +240,26 @@ class Store:
                 f"the run was halted by {reason}. To go on: preftune unhalt {self.path.parent}"
             )
 
+    def note_export(self, digest: str) -> None:
+        self.rows("INSERT OR IGNORE INTO settings VALUES (?, '')", [f"export {digest}"])
+
+    def has_exported(self, digest: str) -> bool:
+        return bool(self.value("SELECT 1 FROM settings WHERE key = ?", [f"export {digest}"]))
+
     def run_id(self) -> str:
         """Random, and fixed at first use."""
         self.rows("INSERT OR IGNORE INTO settings VALUES ('id', ?)", [secrets.token_hex(32)])
         return self.value("SELECT value FROM settings WHERE key = 'id'")
+
+
+def _pick(prompt: str, candidates: str, best: int, marked: str) -> Pick:
+    return Pick(prompt, json.loads(candidates), best, json.loads(marked))
+
+
+def _schema() -> Iterator[str]:
+    """Statement by statement, since `executescript` would end the transaction."""
+    statement = ""
+    for line in Path(__file__).with_name("schema.sql").read_text(encoding="utf-8").splitlines(keepends=True):
+        if sqlite3.complete_statement(statement := statement + line):
+            yield statement
+            statement = ""

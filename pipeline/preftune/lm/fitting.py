@@ -1,20 +1,19 @@
 """Texts made into prompts that fit a model."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import batched
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from transformers import PreTrainedTokenizerBase
 
-from preftune.config import Prompts
+from preftune.config import Config, Prompts
 from preftune.data.conversations import Messages, as_messages, pack, unpack
+from preftune.data.sentences import sentences
+from preftune.data.splitting import unwrap
 from preftune.errors import PreftuneError
 from preftune.lm.chat import encode_prompts
+from preftune.lm.loading import context_length, load_config, load_tokenizer
 
-SENTENCE_BREAK = re.compile(
-    r"""(?:(?<=[.!?])|(?<=[.!?]["'”’)]))(?<!Mr\.)(?<!Ms\.)(?<!Dr\.)(?<!St\.)(?<!Mrs\.) (?=["'“‘(]?[A-Z])"""  # noqa: RUF001
-)
 TOKENIZER_BATCH = 1024
 JOINT_TOKENS = 4  # text can split differently where it meets a prefix or suffix
 MAX_CHARACTERS_A_TOKEN = 64  # bounds the work spent on text that trimming would drop
@@ -36,15 +35,13 @@ class Fitter:
         if self.limit < min(2, settings.max_tokens):
             raise PreftuneError("sampling.max_tokens leaves no room for a prompt in the model's context")
 
-    def unwrap(self, prompt: str) -> str:
-        """The text alone, whether or not its source had added the prefix and suffix."""
-        # A trailing space would become a token of its own, after which models write badly.
-        text = prompt.removeprefix(self.settings.prefix).strip(" \t")
-        suffix = self.settings.suffix.strip()
-        return text.rstrip().removesuffix(suffix).rstrip() if suffix else text
+    @classmethod
+    def load(cls, config: Config) -> Self:
+        room = context_length(load_config(config.model)) - config.sampling.max_tokens
+        return cls(load_tokenizer(config.model, config.sampling.template), config.prompts, room)
 
     def fit(self, texts: Sequence[str]) -> Fitted:
-        settings, whole = self.settings, list(map(self.unwrap, texts))
+        settings, whole = self.settings, [unwrap(text, self.settings) for text in texts]
         recent = list(map(self._recent_turns, whole))
         plain = iter(
             trim([t for t in recent if not self._turns(t)], self.tokenizer, self.limit, settings.keep)
@@ -83,10 +80,6 @@ def trim(texts: list[str], tokenizer: PreTrainedTokenizerBase, limit: int, keep:
             length = len(tokenizer(text, verbose=False)["input_ids"])
         prompts.append(text)
     return prompts
-
-
-def sentences(text: str) -> list[str]:
-    return SENTENCE_BREAK.split(" ".join(text.split()))
 
 
 def passages(text: str, tokenizer: PreTrainedTokenizerBase, shortest: int, longest: int) -> Iterator[str]:

@@ -20,6 +20,7 @@ from transformers import (
 from transformers.activations import NewGELUActivation
 from transformers.utils import cached_file, find_adapter_config_file
 
+from preftune.compute import ranks
 from preftune.compute.device import Placement
 from preftune.data.files import read_json
 from preftune.errors import PreftuneError, first_line
@@ -62,6 +63,12 @@ def adapter_base(name: str) -> str | None:
         return read_json(Path(config))["base_model_name_or_path"]
 
 
+def hub_revision(name: str) -> str:
+    """The commit of a Hub model, which names its snapshot in the cache."""
+    with _loading(name):
+        return Path(cached_file(name, "config.json")).parent.name
+
+
 def load_config(name: str) -> Any:
     with _loading(name):
         return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=False)
@@ -77,7 +84,19 @@ def load_tokenizer(name: str, template: bool = True) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(auto_class: Any, name: str, device: torch.device, config: Any = None) -> PreTrainedModel:
+def require_weights(name: str) -> None:
+    """Fetches them without loading them."""
+    with _loading(name):
+        if not adapter_base(name):
+            try:
+                cached_file(name, "model.safetensors")
+            except OSError:
+                cached_file(name, "model.safetensors.index.json")
+
+
+def load_model(
+    auto_class: Any, name: str, device: torch.device, config: Any = None, revision: str | None = None
+) -> PreTrainedModel:
     """In fp32, frozen, with dropout off."""
     with _loading(name):
         if base := adapter_base(name):
@@ -88,6 +107,7 @@ def load_model(auto_class: Any, name: str, device: torch.device, config: Any = N
         model, report = auto_class.from_pretrained(
             name,
             config=config,
+            revision=revision,
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
@@ -120,7 +140,7 @@ def round_weights(trunk: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pl
     for weight in trunk.parameters():
         weight.data = weight.data.to(placement.dtype)
     error = ((exact_states - states()).std(0) / exact_states.std(0)).median()
-    if error > ROUNDING_TOLERANCE and not placement.forced:
+    if max(ranks.gathered(float(error))) > ROUNDING_TOLERANCE and not placement.forced:
         for weight, exact in zip(trunk.parameters(), exact_weights, strict=True):
             weight.data = exact
     cpu_kernels.install(trunk, trunk.dtype)
@@ -132,10 +152,10 @@ def unfreeze_blocks(trunk: PreTrainedModel) -> dict[str, nn.Parameter]:
     return {name: w.requires_grad_() for name, w in trunk.named_parameters() if id(w) not in tables}
 
 
-def save_pretrained(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+def save_pretrained(folder: Path, *parts: PreTrainedModel | PreTrainedTokenizerBase) -> None:
     transformers.logging.disable_progress_bar()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    for part in parts:
+        part.save_pretrained(folder)
 
 
 def context_length(config: Any) -> int:

@@ -5,7 +5,7 @@ and the attention mask hides the replies from each other, so every state equals 
 would have alone. Models that cannot take such a mask get the plain layout: one reply a row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,14 @@ def batches_by_size(sizes: Sequence[int], budget: int) -> list[list[int]]:
             batches.append([])
         batches[-1].append(index)
     return batches
+
+
+def in_batches[T](work: Callable[[list[int]], Iterable[T]], sizes: Sequence[int], budget: int) -> list[T]:
+    """`work` gives a result for each index of a batch. They come back in the order of `sizes`."""
+    results: dict[int, T] = {}
+    for batch in batches_by_size(sizes, budget):
+        results.update(zip(batch, work(batch), strict=True))
+    return [results[index] for index in range(len(sizes))]
 
 
 def reply_states(trunk: PreTrainedModel, groups: Sequence[Group], *, share: bool) -> ReplyStates:

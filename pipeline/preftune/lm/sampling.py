@@ -5,14 +5,15 @@ Only the temperature shapes the distribution: a checkpoint's own generation sett
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from preftune.compute import ranks
+from preftune.compute.device import placement
 from preftune.compute.memory import explaining_memory
-from preftune.config import Sampling
+from preftune.config import Config, Sampling
 from preftune.errors import PreftuneError
 from preftune.lm.cpu_kernels import packed_layers
 from preftune.lm.decoding import decode
@@ -46,6 +47,12 @@ class Sampler:
         stops_from[sorted(self._cut_tokens)] = settings.cut_after
         stops_from[model.end_tokens] = 0
         self._stops_from = stops_from.to(model.trunk.device)
+
+    @classmethod
+    def load(cls, name: str, config: Config) -> Self:
+        sampling = config.sampling
+        model = LanguageModel.load(name, placement(config), sampling.temperature, template=sampling.template)
+        return cls(model, sampling)
 
     def draw(self, prompts: Sequence[str], count: int, generator: torch.Generator) -> list[list[Reply]]:
         """`count` independent replies to each prompt, complete or not."""

@@ -24,7 +24,7 @@ class KLController:
     """β is fixed when `target` is None. Otherwise it is the product of two parts.
 
     `base` follows Ziegler et al.: `base *= 1 + gain * clip(KL / target - 1, ±0.2)`. That takes tens
-    of iterations to act, so a second factor answers the latest KL at once and forgets it again.
+    of iterations to act, so with `is_fast` a second factor answers the latest KL at once.
     """
 
     base: float
@@ -32,6 +32,7 @@ class KLController:
     gain: float = 0.1
     error: float = 0.0
     pace: float = 1.0  # scales the learning rate: it falls while the policy keeps overshooting
+    is_fast: bool = True
 
     @property
     def beta(self) -> float:
@@ -45,11 +46,17 @@ class KLController:
         """
         return 1 - math.sqrt((1 + SLACK) / (1 + max(SLACK, self.error)))
 
-    def observe(self, kl: float) -> None:
-        if self.target is not None:
-            self.error = kl / self.target - 1
-            self.base *= 1 + self.gain * _clip(self.error, ERROR_CLIP)
-            self.pace = min(1.0, self.pace * (1 - self.retreat) * (RECOVERY if self.error < 0 else 1))
+    def observe(self, kl: float) -> float:
+        """Takes a batch's KL, and returns the β that this batch pays."""
+        if self.target is None:
+            return self.base
+        before, error = self.base, kl / self.target - 1
+        self.base *= 1 + self.gain * _clip(error, ERROR_CLIP)
+        if not self.is_fast:
+            return before
+        self.error = error
+        self.pace = min(1.0, self.pace * (1 - self.retreat) * (RECOVERY if error < 0 else 1))
+        return self.beta
 
 
 def _clip(value: float, limit: float) -> float:

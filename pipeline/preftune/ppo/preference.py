@@ -12,7 +12,11 @@ def choice_loss(scores: Tensor, best: Tensor) -> Tensor:
     return cross_entropy(scores, best)
 
 
-def choice_accuracy(scores: Tensor, best: Tensor) -> float:
-    """Tied leaders share the credit, so the winner's place in the list earns nothing."""
+def choice_credits(scores: Tensor, best: Tensor) -> Tensor:
+    """1 where the winner leads. Tied leaders share the credit, so its place in the list earns nothing."""
     leaders = scores == scores.amax(1, keepdim=True)
-    return float((leaders.gather(1, best[:, None])[:, 0] / leaders.sum(1)).mean())
+    return leaders.gather(1, best[:, None])[:, 0] / leaders.sum(1)
+
+
+def choice_accuracy(scores: Tensor, best: Tensor) -> float:
+    return float(choice_credits(scores, best).mean())

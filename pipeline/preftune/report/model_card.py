@@ -2,26 +2,25 @@
 
 import json
 from pathlib import Path, PurePath
-from typing import Any
 
 from jinja2 import StrictUndefined, Template
 
+from preftune.config import Config
 from preftune.report.summary import describe_eval, describe_labels, describe_reward
-from preftune.run.folder import Run
+from preftune.results import Background, Headline, TuningResult
 
 
-def render_card(run: Run, tuning: dict[str, Any], result: dict[str, Any] | None = None) -> str:
+def render_card(config: Config, background: Background, tuning: TuningResult, result: Headline | None) -> str:
     """Made to be published, so it names no labeler and no local folder."""
-    config, is_local = run.config, PurePath(run.config.model).is_absolute()
-    source = Path(__file__).with_name("model_card.md.j2").read_text(encoding="utf-8")
-    reward = run.record("reward")["result"] if config.reward.is_learned else None
+    reward, is_local = background.reward, PurePath(config.model).is_absolute()
+    source = Path(__file__).with_name("model_card.md.j2").read_text("utf-8")
     return Template(source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True).render(
         config=config,
         base=PurePath(config.model).name if is_local else config.model,
         base_on_hub=not is_local and json.dumps(config.model),
-        chat=run.record("prompts")["chat"],
-        warm_start=config.warm_start.epochs and run.record("warm_start")["result"],
-        labels=reward and describe_labels(reward["sources"]),
+        chat=background.chat,
+        warm_start=background.warm_start,
+        labels=reward and describe_labels(reward.sources),
         direct=None if reward else config.reward.public_name,
         reward=reward and describe_reward(reward),
         tuning=tuning,

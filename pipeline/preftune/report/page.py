@@ -5,27 +5,32 @@ from typing import Any
 
 from jinja2 import StrictUndefined, Template
 
-from preftune.data.files import read_json
+from preftune.config import Config
 from preftune.report.plots import learning_curve, training_curves
 from preftune.report.summary import describe_curve, describe_labels
-from preftune.run.folder import Run
+from preftune.results import Background, Evaluation, TuningResult
 
 
-def render_report(run: Run, result: dict[str, Any]) -> str:
-    config = run.config
-    source = Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8")
-    training = read_json(run.folder / "policy" / "training.json")
-    reward = run.record("reward")["result"] if config.reward.is_learned else None
+def render_report(
+    name: str,
+    config: Config,
+    background: Background,
+    tuning: TuningResult,
+    training: dict[str, Any],
+    result: Evaluation,
+) -> str:
+    """`training` is what policy/training.json holds."""
+    source, reward = Path(__file__).with_name("report.html.j2").read_text("utf-8"), background.reward
     return Template(source, autoescape=True, undefined=StrictUndefined).render(
-        name=run.folder.resolve().name,
+        name=name,
         config=config,
         result=result,
         judge=config.labeler.public_name,
         reward=reward,
-        labels=reward and describe_labels(reward["sources"]),
+        labels=reward and describe_labels(reward.sources),
         advice=reward and describe_curve(reward),
-        learning_curve=reward and learning_curve(reward["curve"], reward["chance"]),
-        ppo=run.record("ppo")["result"],
+        learning_curve=reward and learning_curve(reward.curve, reward.chance),
+        ppo=tuning,
         curves=training_curves(training["batches"], config.ppo.target),
         checks=training["checks"],
     )

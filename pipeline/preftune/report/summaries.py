@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean
 
-from preftune.lm.fitting import sentences
+from preftune.data.sentences import sentences
 from preftune.report.text_stats import ngrams
 
 ROUGES = ("rouge1", "rouge2", "rougeL")

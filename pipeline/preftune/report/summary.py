@@ -1,59 +1,109 @@
 """A run's results in plain words, for the terminal, the report and the app."""
 
-from typing import Any
+from collections.abc import Sequence
+
+from preftune.results import Headline, Sources, Status, Validation, Version
+
+SHOWN_CHARACTERS = 60
 
 
-def describe_reward(result: dict[str, Any]) -> str:
-    low, high = result["accuracy_ci"]
-    accuracy = f"{result['accuracy']:.0%} ({low:.0%} to {high:.0%})"
-    figures = f"validation accuracy {accuracy}, chance {result['chance']:.0%}"
-    if result["beats_chance"]:
+def describe_reward(result: Validation) -> str:
+    low, high = result.accuracy_ci
+    figures = (
+        f"validation accuracy {result.accuracy:.0%} ({low:.0%} to {high:.0%}), chance {result.chance:.0%}"
+    )
+    if result.beats_chance:
         return f"Reward model: {figures}"
     return f"the reward model is no better than chance: {figures}. It needs more or steadier labels."
 
 
-def describe_labels(sources: dict[str, Any]) -> str:
-    """Who or what made the picks. People are counted, not named."""
-    parts = [f"{count} picks imported from {file}" for file, count in sources["imported"].items()]
-    if (own := sources["own"]) and sources["model"]:
-        parts.insert(0, f"{own} picks model-labelled by {sources['model']}")
-    elif own:
+def describe_labels(sources: Sources) -> str:
+    parts = [f"{count} picks imported from {file}" for file, count in sources.imported.items()]
+    if sources.own and sources.model:
+        parts.insert(0, f"{sources.own} picks model-labelled by {sources.model}")
+    elif sources.own:
         parts.insert(
-            0, f"{own} picks by {sources['people']} {'people' if sources['people'] > 1 else 'person'}"
+            0, f"{sources.own} picks by {sources.people} {'people' if sources.people > 1 else 'person'}"
         )
     return ", and ".join(parts)
 
 
-def describe_curve(result: dict[str, Any]) -> str:
-    (half, before), (whole, after) = result["curve"][-2:]
+def describe_curve(result: Validation) -> str:
+    (half, before), (whole, after) = result.curve[-2:]
     step = f"from {half} to {whole} picks, validation accuracy went from {before:.0%} to {after:.0%}"
-    if result["is_still_learning"]:
+    if result.is_still_learning:
         return f"More labels should help: {step}, and the loss clearly fell"
     return f"It is not clear that more labels would help: {step}, and the loss did not clearly fall"
 
 
-def describe_eval(result: dict[str, Any]) -> str:
-    low, high = result["win_rate_ci"]
-    figures = f"wins {result['win_rate']:.0%} ({low:.0%} to {high:.0%}) at a KL of {result['kl']:.1f} nats"
-    if low > 0.5:
-        return f"The tuned model {figures}"
-    return f"the tuned model is not clearly better than the untuned one: it {figures}"
+def describe_eval(result: Headline) -> str:
+    if result.win_rate_ci[0] > 0.5:
+        return f"The tuned model {_wins(result)}"
+    return f"the tuned model is not clearly better than the untuned one: it {_wins(result)}"
 
 
-def describe_status(status: dict[str, Any]) -> list[str]:
-    stages = [f"{stage:<8}{state}" for stage, state in status["stages"].items()]
-    kind = "by people" if status["labeler"] == "human" else f"model-labelled by a {status['labeler']}"
-    if imported := status["labels_imported"]:
-        kind = "all imported" if imported == status["labels"] else f"{imported} imported and the rest {kind}"
-    lines = ["", f"Labels: {status['labels']} of {status['labels_total']}, {kind}"]
-    if status["rounds"] > 1:
-        lines.append(f"Rounds: {status['rounds_done']} of {status['rounds']} done")
-    lines += status["problems"]
-    if status["reward"]:
-        lines.append(describe_reward(status["reward"]))
-    if status["eval"]:
-        lines.append(describe_eval(status["eval"]))
-    if status["halted"]:
-        lines.append(f"Halted by {status['halted']}")
-    lines.append(f"Next: {status['next']}" if status["next"] else "All done.")
+def describe_change(key: str, before: object, after: object) -> str:
+    shown = [
+        text if len(text) <= SHOWN_CHARACTERS else f"...{text[-SHOWN_CHARACTERS:]}"
+        for text in map(repr, (before, after))
+    ]
+    return f"{key}: {shown[0]} -> {shown[1]}"
+
+
+def describe_other_instructions(count: int, is_mixed: bool) -> str:
+    made = f"{count} stored picks were made under another instruction"
+    if is_mixed:
+        return f"{made}, and are in use (labels.mix_instructions)"
+    return f"{made}, and are left out. If it meant the same, add --set labels.mix_instructions=true"
+
+
+def describe_status(status: Status) -> list[str]:
+    stages = [
+        f"{stage:<8}{state}" + (f": {status.reasons[stage]}" if stage in status.reasons else "")
+        for stage, state in status.stages.items()
+    ]
+    kind = "by people" if status.labeler == "human" else f"model-labelled by a {status.labeler}"
+    if imported := status.labels_imported:
+        kind = "all imported" if imported == status.labels else f"{imported} imported and the rest {kind}"
+    phase = f"Halted by {status.halted}" if status.halted else f"Phase: {status.phase.name}"
+    if status.phase.name == "failed":
+        phase += f" ({status.phase.reason})"
+    lines = ["", phase, f"Labels: {status.labels} of {status.labels_total}, {kind}"]
+    if status.other_instructions:
+        lines.append(describe_other_instructions(status.other_instructions, status.mixes_instructions))
+    if status.rounds > 1:
+        lines.append(f"Rounds: {status.rounds_done} of {status.rounds} done")
+    if status.version:
+        lines.append(f"The model in policy/ is version {status.version}")
+    lines += status.problems
+    if status.reward:
+        lines.append(describe_reward(status.reward))
+    if status.eval:
+        lines.append(describe_eval(status.eval))
+    lines.append(f"Next: {status.next}" if status.next else "All done.")
     return stages + [line[:1].upper() + line[1:] for line in lines]
+
+
+def describe_versions(versions: Sequence[Version]) -> list[str]:
+    """Each with the settings in which it differs from the one before."""
+    lines = []
+    for before, version in zip([*versions[:1], *versions], versions, strict=False):
+        facts = [
+            version.made[:16].replace("T", " "),
+            f"{version.tuning.episodes} episodes",
+            f"{version.labels} picks",
+            _wins(version.eval) if version.eval else "not evaluated",
+            f"{version.size / 1e6:.1f} MB",
+        ]
+        lines.append(f"{'*' if version.is_current else ' '} {version.number}  {', '.join(facts)}")
+        changed = [key for key, value in version.settings.items() if before.settings.get(key, value) != value]
+        lines += [
+            f"     {describe_change(key, before.settings[key], version.settings[key])}" for key in changed
+        ]
+        lines += [f"     {problem}" for problem in version.tuning.problems]
+    return lines or ["There is no tuned model yet."]
+
+
+def _wins(result: Headline) -> str:
+    (low, high), picks = result.win_rate_ci, " of picks among four" * result.best_of_four
+    return f"wins {result.win_rate:.0%}{picks} ({low:.0%} to {high:.0%}) at a KL of {result.kl:.1f} nats"

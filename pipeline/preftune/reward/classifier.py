@@ -8,14 +8,16 @@ from transformers import AutoModelForSequenceClassification
 from preftune.config import Scoring
 from preftune.data.conversations import as_text
 from preftune.errors import PreftuneError
-from preftune.labels.functions import load_function
+from preftune.labels.functions import Function, load_function
 from preftune.labels.scorers import Scorer
 from preftune.reward.encoder import Reader
 
 
-def load_scorer(settings: Scoring, device: torch.device) -> Scorer:
-    """The classifier or the function that `settings` names."""
-    return load_function(settings.function) if settings.kind == "function" else Classifier(settings, device)
+def load_scorer(settings: Scoring, device: torch.device, given: Function | None = None) -> Scorer:
+    """The classifier or the function that `settings` names. `given` is the function, if it is a callable."""
+    if settings.kind == "function":
+        return load_function(settings.function, given)
+    return Classifier(settings, device)
 
 
 class Classifier(Reader):

@@ -9,8 +9,15 @@ from transformers import AutoModel
 
 from preftune.compute.device import Placement
 from preftune.errors import PreftuneError
-from preftune.lm.loading import context_length, load_model, load_tokenizer, round_weights
-from preftune.lm.packing import batches_by_size, masked_mean
+from preftune.lm.loading import (
+    context_length,
+    load_config,
+    load_model,
+    load_tokenizer,
+    require_weights,
+    round_weights,
+)
+from preftune.lm.packing import in_batches, masked_mean
 
 BATCH_TOKENS = 2048
 
@@ -28,28 +35,36 @@ class Reader:
         """A row for each text, which `pool` makes from a batch's outputs and its attention mask."""
         encoded = self.tokenizer(list(texts), truncation=True, max_length=self.limit)["input_ids"]
         encoded = [ids or [self.tokenizer.eos_token_id] for ids in encoded]
-        rows: dict[int, Tensor] = {}
-        for batch in batches_by_size([len(ids) for ids in encoded], BATCH_TOKENS if self.can_pad else 0):
+
+        def read_batch(batch: list[int]) -> Tensor:
             inputs = self.tokenizer.pad(
                 {"input_ids": [encoded[i] for i in batch]},
                 padding=self.can_pad,
                 return_attention_mask=True,
                 return_tensors="pt",
             ).to(self.model.device)
-            rows.update(zip(batch, pool(self.model(**inputs), inputs["attention_mask"]), strict=True))
-        return torch.stack([rows[index] for index in range(len(encoded))])
+            return pool(self.model(**inputs), inputs["attention_mask"])
+
+        return torch.stack(in_batches(read_batch, [*map(len, encoded)], BATCH_TOKENS if self.can_pad else 0))
+
+
+def check_encoder(name: str) -> None:
+    """Quickly, without loading its weights."""
+    try:
+        config = load_config(name)
+        require_weights(name)
+        load_tokenizer(name)
+    except PreftuneError as error:
+        raise PreftuneError(f"{error} (it is reward.encoder, which may be left empty)") from None
+    if config.is_encoder_decoder or not hasattr(config, "vocab_size"):
+        raise PreftuneError(f"reward.encoder must be a text encoder alone, and {name!r} is not")
 
 
 class SentenceEncoder(Reader):
     """A text's meaning, as the mean of its last states."""
 
     def __init__(self, name: str, placement: Placement) -> None:
-        try:
-            super().__init__(AutoModel, name, placement.device)
-        except PreftuneError as error:
-            raise PreftuneError(f"{error} (it is reward.encoder, which may be left empty)") from None
-        if self.model.config.is_encoder_decoder or self.model.main_input_name != "input_ids":
-            raise PreftuneError(f"reward.encoder must be a text encoder alone, and {name!r} is not")
+        super().__init__(AutoModel, name, placement.device)
         round_weights(self.model, self.tokenizer, placement)
         self.width = self(["."]).shape[1]
 

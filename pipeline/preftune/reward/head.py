@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from preftune.compute import ranks
 from preftune.labels.store import Pick
 from preftune.ppo.preference import choice_loss
 from preftune.reward.model import Views
@@ -65,9 +66,9 @@ class Prior(NamedTuple):
         return torch.cat([plain, last @ self.mixer], dim=-1)
 
 
-def fit_weights(questions: Questions) -> Tensor:
+def fit_weights(questions: Questions, prior: Prior | None = None) -> Tensor:
     """The most probable weights under the softmax loss."""
-    prior = estimate_prior(questions)
+    prior = prior or estimate_prior(questions)
     unit = torch.zeros_like(prior.widths, requires_grad=True)
     optimizer = torch.optim.LBFGS(
         [unit], max_iter=60, history_size=10, tolerance_change=1e-6, line_search_fn="strong_wolfe"
@@ -81,7 +82,7 @@ def fit_weights(questions: Questions) -> Tensor:
         return loss.detach()
 
     optimizer.step(objective)
-    return prior.weights(unit.detach())
+    return ranks.gathered(prior.weights(unit.detach()))[0]
 
 
 def estimate_prior(questions: Questions) -> Prior:
@@ -95,9 +96,11 @@ def estimate_prior(questions: Questions) -> Prior:
     energies, directions = torch.linalg.eigh(meanings.T @ meanings / len(meanings))
     prior = Prior(torch.ones(sum(sizes)), directions * energies.clamp(min=0).sqrt() @ directions.T)
     # Loud features are turned down, but quiet ones are not turned up: on few texts they may be accidents.
-    spreads = prior.scaled(features).square().mean(0).sqrt().split(sizes)
+    mixed = prior.scaled(features)
+    spreads = mixed.square().mean(0).sqrt().split(sizes)
     prior.widths.div_(torch.cat([s.maximum(s.mean()).clamp(min=1e-6) * len(s) ** 0.5 for s in spreads]))
-    variances = _view_variances([block._replace(features=prior.scaled(block.features)) for block in blocks])
+    scaled = (mixed * prior.widths).split([len(block.features) for block in blocks])
+    variances = _view_variances([b._replace(features=part) for b, part in zip(blocks, scaled, strict=True)])
     prior.widths.mul_((LOGIT_VARIANCE * variances).sqrt().repeat_interleave(torch.tensor(sizes)))
     return prior
 

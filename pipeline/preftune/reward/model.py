@@ -28,7 +28,7 @@ from preftune.data.files import read_json, write_json
 from preftune.errors import PreftuneError, first_line
 from preftune.lm import loading
 from preftune.lm.chat import encode_prompts
-from preftune.lm.packing import Group, batches_by_size, can_share_prompts, masked_mean, reply_states
+from preftune.lm.packing import Group, can_share_prompts, in_batches, masked_mean, reply_states
 from preftune.reward.encoder import SentenceEncoder
 from preftune.reward.surface import SURFACE_VIEWS, surface
 
@@ -73,6 +73,7 @@ class RewardModel:
         self.max_tokens = min(max_tokens, loading.context_length(trunk.config) - len(self.cue))
         width = trunk.get_input_embeddings().embedding_dim
         sizes = [width, width, width, *SURFACE_VIEWS] if cue else [width]
+        self.trunk_width = sum(sizes[:3])
         self.views = Views([*sizes, encoder.width], encoder.width) if encoder else Views(sizes)
         self.head = ScalarHead(sum(self.views.sizes)).to(trunk.device)
         self.share_prompts = can_share_prompts(trunk)
@@ -154,15 +155,19 @@ class RewardModel:
         pairs = list(zip(prompts, replies, strict=True))
         places = {pair: place for place, pair in enumerate(dict.fromkeys(pairs))}  # votes share questions
         prompts, replies = zip(*places, strict=True)
-        groups = self._encode(prompts, replies)
-        pooled: dict[int, Tensor] = {}
-        for batch in batches_by_size(list(map(self._size, groups)), self.batch_tokens):
-            features = self._pool([groups[index] for index in batch])
-            pooled.update(zip(batch, features.split([len(groups[i].replies) for i in batch]), strict=True))
-        views = [torch.cat([pooled[index] for index in range(len(groups))])]
+        views = [self.trunk_features(prompts, replies)]
         views += [surface(prompts, replies).to(self.trunk.device)] if self.cue else []
         views += [self.encoder(replies)] if self.encoder else []
         return torch.cat(views, dim=1)[[places[pair] for pair in pairs]]
+
+    def trunk_features(self, prompts: Sequence[str], replies: Sequence[str]) -> Tensor:
+        """The first `trunk_width` features, which are all that tuning the trunk can change."""
+        groups = self._encode(prompts, replies)
+
+        def pool(batch: list[int]) -> Sequence[Tensor]:
+            return self._pool([groups[i] for i in batch]).split([len(groups[i].replies) for i in batch])
+
+        return torch.cat(in_batches(pool, [*map(self._size, groups)], self.batch_tokens))
 
     def size(self, prompt: str, replies: Sequence[str]) -> int:
         """In tokens."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import NamedTuple
 
+from preftune.compute import ranks
 from preftune.compute.seeding import prompts_at, seeded
 from preftune.config import CANDIDATES
 from preftune.labels.scorers import Scorer, score_groups
@@ -38,5 +39,6 @@ def reference_samples(sampler: Sampler, prompts: Sequence[str], count: int, seed
 def normalise(scorer: Scorer, samples: Samples) -> Normalised:
     """A reward that is constant on the samples is only shifted."""
     scores = [score for group in score_groups(scorer, *samples) for score in group]
+    scores = ranks.gathered(scores)[0]
     gain = 1 / (pstdev(scores) or 1)
     return Normalised(scorer, gain, -gain * fmean(scores))

@@ -20,15 +20,15 @@ LONGEST_WORD = 12  # letters that count, or PPO could earn any reward with one e
 
 def surface(prompts: Sequence[str], replies: Sequence[str]) -> Tensor:
     known = {prompt: set(_words(as_text(prompt))) for prompt in set(prompts)}
-    style = [_style(reply, known[prompt]) for prompt, reply in zip(prompts, replies, strict=True)]
+    words = list(map(_words, replies))
+    style = list(map(_style, replies, words, map(known.__getitem__, prompts)))
     spelling = torch.zeros(len(replies), SPELLING_BUCKETS)
-    for row, reply in zip(spelling.numpy(), replies, strict=True):
-        row[[zlib.crc32(letters.encode()) % SPELLING_BUCKETS for letters in _trigrams(reply)]] = 1
+    for row, own in zip(spelling.numpy(), words, strict=True):
+        row[[zlib.crc32(letters.encode()) % SPELLING_BUCKETS for letters in _trigrams(own)]] = 1
     return torch.cat([torch.tensor(style), spelling], dim=1)
 
 
-def _style(reply: str, prompt_words: set[str]) -> list[float]:
-    words = _words(reply)
+def _style(reply: str, words: list[str], prompt_words: set[str]) -> list[float]:
     word_count, tenth = max(1, len(words)), max(1, len(reply)) / 10  # so that the last four vary alike
     return [
         math.log1p(len(reply)),
@@ -43,8 +43,8 @@ def _style(reply: str, prompt_words: set[str]) -> list[float]:
     ]
 
 
-def _trigrams(text: str) -> set[str]:
-    return {f" {word} "[start : start + 3] for word in _words(text) for start in range(len(word))}
+def _trigrams(words: list[str]) -> set[str]:
+    return {f" {word} "[start : start + 3] for word in words for start in range(len(word))}
 
 
 def _words(text: str) -> list[str]:

@@ -1,10 +1,12 @@
 """Fits a reward model to picks: a head first and then the trunk if that pays, or the paper's way."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from preftune.compute import ranks
 from preftune.compute.memory import explaining_training_memory
@@ -13,15 +15,17 @@ from preftune.config import Reward
 from preftune.labels.store import Pick
 from preftune.lm.packing import batches_by_size
 from preftune.ppo.preference import choice_loss
+from preftune.results import Validation
 from preftune.reward.head import Questions, cross_validate, fit_weights, growing_fits
 from preftune.reward.model import RewardModel
+from preftune.reward.normalising import Samples, normalise
 from preftune.reward.validation import (
     CURVE_SHARES,
     FOLDS,
-    Validation,
     assign_folds,
     by_question,
     candidate_counts,
+    subject,
     validate,
     winners,
 )
@@ -65,14 +69,31 @@ def fit_head_then_trunk(
         curve.append((size, held_questions.scores(weight)))
     # The head has its own scale for each feature, which Adam's equal steps would wreck.
     model.head.requires_grad_(False).weight.copy_(weight)
-    untuned = [exact.to("cpu", copy=True) for exact in model.exact_weights]
-    train_on(model, training, settings, generator, lambda share: show(0.8 * share))
-    scores = _scores(model, validation)
-    if choice_loss(scores, winners(validation)) < choice_loss(curve[-1][1], winners(validation)):
-        train_on(model, validation, settings, generator, lambda s: show(0.8 + 0.2 * s), settings.lr / 2)
-        return validate([*curve[:-1], (len(training), scores)], validation)._replace(trunk_is_tuned=True)
-    model.set_trunk(untuned)
-    return fit_head(model, picks, questions, generator)
+    width, untuned = model.trunk_width, [exact.to("cpu", copy=True) for exact in model.exact_weights]
+    fixed = by_question(questions.features[:, width:] @ weight[width:], questions.counts)
+    train_on(model, training, settings, generator, lambda share: show(0.8 * share), fixed=fixed[~held])
+    tuned = _scores(model, validation, fixed[held])
+    pays, scores = choose_and_score(curve[-1][1], tuned, validation)
+    if pays := ranks.gathered(pays)[0]:
+        lr = settings.lr / 2
+        train_on(model, validation, settings, generator, lambda s: show(0.8 + 0.2 * s), lr, fixed[held])
+    else:
+        model.set_trunk(untuned)
+        model.head.weight.copy_(fit_weights(questions))
+    return validate([*curve[:-1], (len(training), scores)], validation).but(trunk_is_tuned=pays)
+
+
+def choose_and_score(head: Tensor, tuned: Tensor, picks: Sequence[Pick]) -> tuple[bool, Tensor]:
+    """Whether the tuned trunk's scores beat the head's, and scores that this choice does not flatter:
+    each half of the prompts gets those of the model that the other half prefers."""
+    best = winners(picks)
+
+    def pays(chosen: Tensor) -> bool:
+        return bool(choice_loss(tuned[chosen], best[chosen]) < choice_loss(head[chosen], best[chosen]))
+
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(map(subject, picks)))}
+    half = torch.tensor([numbers[subject(pick)] % 2 == 0 for pick in picks])
+    return pays(half | ~half), tuned.where(torch.where(half, pays(~half), pays(half))[:, None], head)
 
 
 def fine_tune(
@@ -89,7 +110,7 @@ def fine_tune(
             curve.extend([(seen, _scores(model, validation))] * due)
 
     train_on(model, training, settings, generator, watch)
-    return validate(curve, validation)._replace(trunk_is_tuned=True)
+    return validate(curve, validation).but(trunk_is_tuned=True)
 
 
 def train_on(
@@ -99,8 +120,12 @@ def train_on(
     generator: torch.Generator,
     show: Show,
     lr: float | None = None,
+    fixed: Tensor | None = None,
 ) -> None:
-    """Train all that is not frozen, with the learning rate falling linearly to 0."""
+    """Train all that is not frozen, with the learning rate falling linearly to 0.
+
+    `fixed` [question, candidate] is the part of the scores that comes from views other than the trunk's.
+    """
     weights = [weight for weight in model.trunk.parameters() if weight.requires_grad]
     head, lr = [model.head.weight] * model.head.weight.requires_grad, lr or settings.lr
     optimizer = MasterAdam([*weights, *head], [*model.exact_weights, *head], lr=lr)
@@ -110,17 +135,23 @@ def train_on(
         for batch in torch.randperm(len(picks), generator=generator).split(settings.batch)
     ]
     for step, batch in enumerate(batches):
-        mine = [picks[index] for index in ranks.share(batch)]
-        sizes = [model.size(pick.prompt, pick.candidates) for pick in mine]
+        mine = ranks.share(batch)
+        sizes = [model.size(*picks[index][:2]) for index in mine]
         with explaining_training_memory(model.batch_tokens):
             for microbatch in batches_by_size(sizes, model.batch_tokens):
-                chosen = [mine[index] for index in microbatch]
-                scores = by_question(model.head(_features(model, chosen)), candidate_counts(chosen))
+                chosen = [picks[index] for index in mine[microbatch]]
+                scores = _trunk_scores(model, chosen, None if fixed is None else fixed[mine[microbatch]])
                 loss = choice_loss(scores, winners(chosen).to(scores.device))
                 optimizer.backward(loss * len(chosen) / len(batch))
             optimizer.lr = lr * (1 - step / len(batches))
             optimizer.step()
         show((step + 1) / len(batches))
+
+
+def normalise_head(model: RewardModel, samples: Samples) -> None:
+    fit = normalise(model, samples)
+    model.head.gain.mul_(fit.gain)
+    model.head.bias.mul_(fit.gain).add_(fit.bias)
 
 
 def frozen_questions(model: RewardModel, picks: Sequence[Pick], show: Show = lambda share: None) -> Questions:
@@ -133,7 +164,7 @@ def frozen_features(model: RewardModel, picks: Sequence[Pick], show: Show = lamb
     chunks = []
     for start in range(0, len(picks), FEATURE_CHUNK):
         chunk = picks[start : start + FEATURE_CHUNK]
-        chunks += ranks.spread(lambda share: [_features(model, share).cpu()], chunk)
+        chunks += ranks.spread(lambda share: [model.features(*_texts(share)).cpu()], chunk)
         show((start + len(chunk)) / len(picks))
     return torch.cat(chunks)
 
@@ -145,11 +176,23 @@ def _set_aside(picks: Sequence[Pick], generator: torch.Generator) -> tuple[Tenso
 
 
 @torch.no_grad()
-def _scores(model: RewardModel, picks: Sequence[Pick]) -> Tensor:
-    scores = model.head(frozen_features(model, picks).to(model.trunk.device))
-    return by_question(scores.cpu(), candidate_counts(picks))
+def _scores(model: RewardModel, picks: Sequence[Pick], fixed: Tensor | None = None) -> Tensor:
+    """On the CPU."""
+
+    def rows(chosen: Tensor) -> Sequence[Tensor]:
+        scores = _trunk_scores(model, [picks[i] for i in chosen], None if fixed is None else fixed[chosen])
+        return scores.cpu().unbind()
+
+    chunks = torch.arange(len(picks)).split(FEATURE_CHUNK)
+    return pad_sequence([row for chunk in chunks for row in ranks.spread(rows, chunk)], True, -math.inf)
 
 
-def _features(model: RewardModel, picks: Sequence[Pick]) -> Tensor:
-    prompts = [pick.prompt for pick in picks for _ in pick.candidates]
-    return model.features(prompts, [text for pick in picks for text in pick.candidates])
+def _trunk_scores(model: RewardModel, picks: Sequence[Pick], fixed: Tensor | None) -> Tensor:
+    head, features = model.head, model.trunk_features(*_texts(picks))
+    scores = by_question(head.gain * (features @ head.weight[: model.trunk_width]), candidate_counts(picks))
+    return scores if fixed is None else scores + fixed[:, : scores.shape[1]].to(scores.device)
+
+
+def _texts(picks: Sequence[Pick]) -> tuple[list[str], list[str]]:
+    """A prompt for each candidate, and the candidates."""
+    return [p.prompt for p in picks for _ in p.candidates], [text for p in picks for text in p.candidates]

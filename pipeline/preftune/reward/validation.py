@@ -3,37 +3,28 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from preftune.errors import PreftuneError
 from preftune.labels.store import Pick
-from preftune.ppo.preference import choice_accuracy, choice_loss
-from preftune.report.intervals import Z, wilson_interval
+from preftune.ppo.preference import choice_accuracy, choice_credits, choice_loss
+from preftune.report.intervals import Z, grouped_interval, grouped_variance
+from preftune.results import Validation
 
 FOLDS = 5
 CURVE_SHARES = (0.25, 0.5, 1.0)
 
 
-class Validation(NamedTuple):
-    accuracy: float
-    accuracy_ci: tuple[float, float]
-    chance: float
-    loss: float
-    picks: int
-    beats_chance: bool
-    curve: list[tuple[int, float]]  # accuracy, by the number of picks trained on
-    is_still_learning: bool  # the curve's last step clearly lowered the loss
-    length_share: float  # of the scores' variance within questions, that a line on length explains
-    longest_wins: float
-    trunk_is_tuned: bool = False
+def subject(pick: Pick) -> str:
+    """Picks on one prompt are not independent. With no prompt, picks on one question are not."""
+    return pick.prompt or min(pick.candidates)
 
 
 def assign_folds(picks: Sequence[Pick], folds: int, generator: torch.Generator) -> Tensor:
-    """All picks on one prompt share a fold. With no prompt, all picks on one question do."""
-    keys = [pick.prompt or min(pick.candidates) for pick in picks]
+    """All picks on one subject share a fold."""
+    keys = list(map(subject, picks))
     distinct = list(dict.fromkeys(keys))
     if len(distinct) < 2:
         raise PreftuneError(
@@ -68,10 +59,9 @@ def validate(curve: Sequence[tuple[int, Tensor]], picks: Sequence[Pick]) -> Vali
     """`curve` holds the picks' scores after training on more and more other picks."""
     best, counts, scores = winners(picks), candidate_counts(picks), curve[-1][1]
     accuracy, chance = choice_accuracy(scores, best), fmean(1 / len(pick.candidates) for pick in picks)
-    # Several people's picks on one question are not independent evidence.
-    questions = len({(pick.prompt, *pick.candidates) for pick in picks})
-    interval = wilson_interval(accuracy, questions)
-    gains = (scores.log_softmax(1) - curve[-2][1].log_softmax(1)).gather(1, best[:, None])
+    subjects = list(map(subject, picks))
+    interval = grouped_interval(choice_credits(scores, best).tolist(), subjects)
+    gains = (scores.log_softmax(1) - curve[-2][1].log_softmax(1)).gather(1, best[:, None])[:, 0].tolist()
     lengths = torch.tensor([float(len(text)) for pick in picks for text in pick.candidates])
     pair = torch.stack([centred(lengths, counts), centred(scores[scores.isfinite()], counts)])
     return Validation(
@@ -82,7 +72,7 @@ def validate(curve: Sequence[tuple[int, Tensor]], picks: Sequence[Pick]) -> Vali
         picks=len(picks),
         beats_chance=interval[0] > chance,
         curve=[(size, choice_accuracy(earlier, best)) for size, earlier in curve],
-        is_still_learning=bool(gains.mean() > Z * gains.std(correction=0) / math.sqrt(questions)),
+        is_still_learning=fmean(gains) > Z * math.sqrt(grouped_variance(gains, subjects)),
         length_share=float(pair.corrcoef()[0, 1].nan_to_num().square()),
         longest_wins=choice_accuracy(by_question(lengths, counts), best),
     )

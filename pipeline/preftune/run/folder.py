@@ -1,153 +1,159 @@
-"""A run's folder: its config, its outputs, and the record of what each was made from."""
+"""A run's folder. Its files and their records change together, in one step that a kill cannot split."""
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple, Self
 
-import tomli_w
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from preftune.config import Config
-from preftune.console import say
-from preftune.data.files import flush_to_disk, read_json, write_json, write_text
+from preftune.console import warn
+from preftune.data.files import RUN_MARK, flush_to_disk, read_json, write_json
 from preftune.errors import PreftuneError
 from preftune.labels.store import Store
-from preftune.run import recipes
+from preftune.results import Phase, Result, Split
+from preftune.run.identity import Hasher
+from preftune.run.state import Files, State
 
-FORMAT = 1
-STATE = "state.json"
+STATE, CONFIG, PHASE, CHECKPOINT = "state.json", "config.toml", "phase.json", "checkpoint.pt"
+GIVEN, SET_ASIDE, SCRATCH = "given-prompts", "set-aside", ".preftune-scratch"
 OUTPUTS = (
-    *("config.toml", "prompts.json", "labels.sqlite", "reward", "checkpoint.pt", "metrics.jsonl"),
-    *("warm", "policy", "adapter", "eval.json", "report.html", "trackers"),
+    *(STATE, CONFIG, PHASE, CHECKPOINT, "prompts.json", "metrics.jsonl", "eval.json", "report.html"),
+    *("warm", "reward", "policy", "adapter", "versions", "trackers"),
 )
+EDITABLE = ("README.md", "generation_config.json")  # a user may change these in a model that we wrote
 
 
-class PromptSplit(NamedTuple):
-    train: list[str]
-    validation: list[str]  # for checks during training
-    held_out: list[str]  # for the final evaluation
-    references: dict[str, list[str]]  # known good replies, where the source has them
+class RunFolder:
+    config: Config
 
-
-class Run:
     def __init__(self, folder: str | Path) -> None:
-        """Open an existing run."""
         self.folder = Path(folder)
-        if not (self.folder / STATE).is_file():
-            raise PreftuneError(f"{folder} is not a run: make one with `preftune init CONFIG --dir {folder}`")
-        _read_state(self.folder)
-        self.config: Config = recipes.build_config(recipes.read_settings(self.folder / "config.toml"))
-
-    @classmethod
-    def create(
-        cls, config: str | Path, folder: str | Path, overrides: Mapping[str, Any] | None = None
-    ) -> Self:
-        """Make a run, or change the settings of one that exists.
-
-        Given the same `config` again, a run keeps its earlier overrides and edits, so that leaving
-        one out does not retrain it. What has changed in the file since then is taken over.
-        """
-        folder, source = Path(folder), recipes.find_config(config)
-        is_recipe = source.parent == recipes.RECIPES
-        name, given = source.stem if is_recipe else str(source), recipes.read_settings(source)
-        state, saved = _existing(folder)
-        settings = given
-        if saved and state["source"] == name:
-            before, now = recipes.DEFAULTS | state["given"], recipes.DEFAULTS | given
-            edits = {key: value for key, value in now.items() if value != before.get(key)}
-            settings = saved if is_recipe else saved | edits
-        settings = settings | recipes.resolve_paths(dict(overrides or {}), Path.cwd())
-        resolved = recipes.build_config(settings).model_dump()
-
-        folder.mkdir(parents=True, exist_ok=True)
-        with _lock(folder):
-            state = _existing(folder)[0]
-            if not saved:  # first, so that a kill leaves a folder that is known to be ours
-                write_json(folder / STATE, state)
-            write_text(folder / "config.toml", tomli_w.dumps(resolved))
-            if source != (folder / "config.toml").resolve():
-                write_json(folder / STATE, state | {"source": name, "given": given})
-        for key, value in recipes.flatten(resolved).items():
-            if key in saved and saved[key] != value:
-                say(f"{key}: {saved[key]!r} -> {value!r}")
-        return cls(folder)
-
-    @cached_property
-    def store(self) -> Store:
-        return Store(self.folder / "labels.sqlite")
+        self.hasher = Hasher(self.folder / ".digests.json")
+        self._store: Store | None = None
 
     @property
-    def prompts(self) -> PromptSplit:
-        return PromptSplit(**read_json(self.folder / "prompts.json"))
+    def store(self) -> Store:
+        if not self._store or self._store.is_gone():
+            if self._store:
+                self._store.close()
+            self._store = Store(self.folder / RUN_MARK)
+        return self._store
 
-    def locked(self) -> AbstractContextManager[None]:
-        """A context that only one process at a time can enter."""
-        return _lock(self.folder)
+    @property
+    def state(self) -> State:
+        return self.read(STATE, State)
 
-    def record(self, stage: str) -> dict[str, Any]:
-        """What a finished stage noted, `inputs` included. Empty if it has not run or its outputs are gone."""
-        record = _read_state(self.folder)["stages"].get(stage, {})
-        return record if all((self.folder / name).exists() for name in record.get("outputs", ())) else {}
+    @property
+    def prompts(self) -> Split:
+        return self.read("prompts.json", Split)
+
+    @property
+    def stored_phase(self) -> Phase | None:
+        with suppress(PreftuneError):  # the records say enough without it
+            return self.read(PHASE, Phase)
+        return None
+
+    def store_phase(self, phase: Phase) -> None:
+        if phase != self.stored_phase:
+            write_json(self.folder / PHASE, phase.model_dump())
+
+    def read[R: Result](self, name: str, kind: type[R]) -> R:
+        try:
+            return kind.model_validate(read_json(self.folder / name))
+        except ValidationError as error:
+            raise PreftuneError(f"{self.folder / name} is damaged: {error.errors()[0]['msg']}") from None
+
+    def damaged(self, files: Files) -> list[str]:
+        """Those that are gone, or are not as they were written."""
+        return [
+            name
+            for name, expected in files.items()
+            if not name.endswith(EDITABLE) and not self.hasher.matches(self.folder / name, expected)
+        ]
 
     @contextmanager
-    def producing(self, stage: str, inputs: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """Yields a scratch folder and a record to fill. Only when the block succeeds do they replace the
-        stage's old outputs and record, so a stage that fails or is killed never counts as done."""
-        scratch = self.folder / ".scratch"
+    def locked(self) -> Iterator[None]:
+        """One process at a time. The system releases it when its process dies, and a thread may re-enter."""
+        lock = FileLock((self.folder / ".lock").resolve(), timeout=0, is_singleton=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise PreftuneError(f"another preftune process is already working on {self.folder}") from None
+        try:
+            self._finish_commit()
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder, laid out like the run's. Nothing in it counts until `commit`."""
+        scratch = self.folder / SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)
         (scratch / "new").mkdir(parents=True)
-        record: dict[str, Any] = {"inputs": inputs}
-        yield scratch / "new", record
-        for file in filter(Path.is_file, scratch.rglob("*")):
-            flush_to_disk(file)
-        outputs = sorted((scratch / "new").iterdir())
-        self._set_record(stage, {})
-        for output in outputs:
-            target = self.folder / output.name
-            if target.is_dir():
-                target.rename(scratch / output.name)
-            output.replace(target)
-        self._set_record(stage, record | {"outputs": [output.name for output in outputs]})
+        try:
+            yield scratch / "new"
+        finally:
+            if not (scratch / STATE).exists():
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def commit(self, state: State, ours: Files | None = None) -> None:
+        """Moves in what `scratch` holds, and removes the files that `state` no longer records.
+
+        `ours` are the files that the run wrote before, if not those in its current state.
+        """
+        scratch, after = self.folder / SCRATCH, state.records.files()
+        before = self.state.records.files() if ours is None else ours
+        new = [path for path in (scratch / "new").rglob("*") if path.is_file()]
+        for path in new:
+            flush_to_disk(path)
+        dropped = before.keys() - after.keys()
+        replaced = {path.relative_to(scratch / "new").as_posix() for path in new} & after.keys()
+        self._set_aside(
+            [
+                name
+                for name in sorted(dropped | replaced)
+                if (path := self.folder / name).is_file()
+                and self.hasher.file(path) not in (before.get(name), after.get(name))
+            ]
+        )
+        scratch.mkdir(exist_ok=True)
+        write_json(scratch / "dropped.json", sorted(dropped))
+        write_json(scratch / STATE, state.model_dump(mode="json"))  # from here on, it is as good as done
+        self._finish_commit()
+
+    def recover(self) -> None:
+        """From a kill in the middle of a commit."""
+        if (self.folder / SCRATCH / STATE).exists():
+            with suppress(PreftuneError), self.locked():  # or its process is alive, and will finish it
+                pass
+
+    def _finish_commit(self) -> None:
+        scratch = self.folder / SCRATCH
+        if not (scratch / STATE).exists():
+            return
+        for path in [path for path in (scratch / "new").rglob("*") if path.is_file()]:
+            _move(path, self.folder / path.relative_to(scratch / "new"))
+        for name in read_json(scratch / "dropped.json"):
+            (self.folder / name).unlink(missing_ok=True)
+            with suppress(OSError):  # it holds more
+                (self.folder / name).parent.rmdir()
+        (scratch / STATE).replace(self.folder / STATE)
         shutil.rmtree(scratch)
 
-    def _set_record(self, stage: str, record: dict[str, Any]) -> None:
-        state = _read_state(self.folder)
-        state["stages"][stage] = record
-        write_json(self.folder / STATE, state)
+    def _set_aside(self, names: list[str]) -> None:
+        """Files that are not as the run wrote them may be someone's work."""
+        if names:
+            place = next(path for n in count(1) if not (path := self.folder / SET_ASIDE / str(n)).exists())
+            for name in names:
+                _move(self.folder / name, place / name)
+            warn(f"moved {', '.join(names)} to {place}: not as this run had written")
 
 
-def _read_state(folder: Path) -> dict[str, Any]:
-    state = read_json(folder / STATE)
-    if not isinstance(state, dict) or "preftune_format" not in state:
-        raise PreftuneError(f"{folder} is not a run, and its {STATE} is in the way: choose another folder")
-    if state["preftune_format"] > FORMAT:
-        raise PreftuneError(f"{folder} was made by a newer preftune: upgrade to open it")
-    return state
-
-
-def _existing(folder: Path) -> tuple[dict[str, Any], recipes.Settings]:
-    """The folder's state and saved settings, or blank ones if it is free to become a run."""
-    if (folder / STATE).exists():
-        config = folder / "config.toml"
-        return _read_state(folder), recipes.read_settings(config) if config.exists() else {}
-    for name in OUTPUTS:
-        if name != "labels.sqlite" and (folder / name).exists():
-            raise PreftuneError(f"{folder} is not a run, and its {name} is in the way: choose another folder")
-    return {"preftune_format": FORMAT, "source": "", "given": {}, "stages": {}}, {}
-
-
-@contextmanager
-def _lock(folder: Path) -> Iterator[None]:
-    """The system releases it when its process dies. One thread may enter it again."""
-    lock = FileLock((folder / ".lock").resolve(), timeout=0, is_singleton=True)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise PreftuneError(f"another preftune process is already working on {folder}") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)

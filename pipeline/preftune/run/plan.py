@@ -1,184 +1,256 @@
-"""What each stage depends on, and so which stages are out of date. Quick: it imports no torch."""
+"""A run as it stands at one moment: each stage's inputs, the picks in use, and how far tuning has come."""
 
-import shlex
-from pathlib import Path
-from typing import Any
+from collections import Counter
+from functools import cached_property
 
-from preftune.config import Scoring
-from preftune.data.prompt_sources import source_files
-from preftune.digest import digest, files_digest
-from preftune.labels.functions import function_source
-from preftune.labels.store import IMPORTED, PEOPLE, Pick
-from preftune.run.folder import Run
+from preftune.config import flatten
+from preftune.digest import digest
+from preftune.labels.desk import Task
+from preftune.labels.store import IMPORTED, PEOPLE, Pick, Selection
+from preftune.report.summary import describe_change
+from preftune.run.folder import CHECKPOINT, RunFolder
+from preftune.run.identity import CONTENT_KEYS
+from preftune.run.needs import LABELER_KEYS, NEEDS, Stage, Upstream, idle_keys
+from preftune.run.recipes import DEFAULTS
 from preftune.run.rounds import Round, schedule
+from preftune.run.state import Basis, Checkpoint, Course, Inputs, State, TuningRecord
 
-# These change how the work is done, not what it is.
-OPERATIONAL_PPO_KEYS = {"checkpoint_seconds", "trackers"}
+WITHDRAWN_SHARE = 0.05  # of its picks, past which a tuned model no longer stands for the taste
+OUTDATED_BEFORE = "it was out of date before the upgrade"
 
 
 class Plan:
-    """Each `*_inputs` is a fingerprint. A stage is done when its record holds the current one."""
+    """Make a new one after each change to the run."""
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.config = run, run.config
+    def __init__(self, run: RunFolder, state: State | None = None) -> None:
+        self.run, self.config, self.store, self.state = run, run.config, run.store, state or run.state
+        self.records, self.settings = self.state.records, flatten(run.config.model_dump())
+        self.by_people, self.idle = run.config.labeler.kind == "human", idle_keys(run.config)
 
-    @property
-    def by_people(self) -> bool:
-        return self.config.labeler.kind == "human"
+    # Inputs
 
-    def prompt_files(self) -> str | None:
-        """A source that has gone counts as unchanged, so that a run can move to another machine."""
-        files = source_files(self.config.prompts.source)
-        return files_digest(files) if files else self.run.record("prompts").get("files")
+    def inputs(self, stage: Stage) -> Inputs:
+        settings, results = NEEDS[stage]
+        return self._values(settings) | {str(result): self._upstream(result) for result in results}
 
-    def prompts_are_imported(self) -> bool:
-        return not self.config.prompts.source and self.run.store.count_picks(IMPORTED) > 0
+    def name(self, stage: Stage) -> str:
+        """Empty values are left out, so that a key added in a later release renames nothing."""
+        return digest({key: value for key, value in self.inputs(stage).items() if value})
 
-    def prompts_inputs(self) -> str:
-        """Evaluating on fewer prompts keeps the split, and so retrains nothing."""
-        config = self.config
-        held_out = max(config.eval.prompts, self.run.record("prompts").get("wanted", 0))
-        fit = (_model(config.model), config.sampling.max_tokens, config.sampling.template)
-        return digest(config.prompts.model_dump(), self.prompt_files(), fit, config.seed, held_out)
+    def changes(self, stage: Stage, before: Inputs, ignoring: Upstream | None = None) -> list[str]:
+        if not before:
+            return [OUTDATED_BEFORE]
+        return [
+            f"{key} changed" if key in CONTENT_KEYS or key not in DEFAULTS else describe_change(key, old, new)
+            for key, new in self.inputs(stage).items()
+            if key != ignoring and (old := before.get(key, DEFAULTS.get(key))) != new
+        ]
 
-    def warm_start_inputs(self) -> str:
-        prompts = self.run.record("prompts")
-        return digest(prompts.get("inputs"), prompts.get("train"), self.config.warm_start.model_dump())
+    @cached_property
+    def seen(self) -> dict[str, tuple[str, str]]:
+        """Files that have gone count as unchanged, so that a run can move to another machine."""
+        seen = {}
+        for key in set(CONTENT_KEYS) - self.idle:
+            value, last = self.settings[key], self.state.seen.get(key)
+            now = self.run.hasher.setting(key, value)
+            seen[key] = last if now is None and last and last[0] == value else (value, now or value)
+        return seen
 
+    def _values(self, keys: tuple[str, ...]) -> Inputs:
+        return {
+            k: self.seen[k][1] if k in self.seen else self.settings[k] for k in keys if k not in self.idle
+        }
+
+    def _upstream(self, result: Upstream) -> object:
+        config, split = self.config, self.records.prompts and self.records.prompts.result
+        match result:
+            case Upstream.IMPORTED_PROMPTS:
+                return None if config.prompts.source else digest(sorted({p.prompt for p in self.imported}))
+            case Upstream.HELD_OUT_COUNT:
+                return max(config.eval.prompts, split.wanted if split else 0)
+            case Upstream.TRAINING_PROMPTS:
+                return split and split.train
+            case Upstream.VALIDATION_PROMPTS:
+                return split and split.validation
+            case Upstream.HELD_OUT_PROMPTS:
+                return split and split.held_out
+            case Upstream.REFERENCES:
+                return split and split.references
+            case Upstream.UNTUNED:
+                return self.name("warm_start") if config.warm_start.epochs else self.seen["model"][1]
+            case Upstream.SAMPLED:
+                return self.progress and digest(self.progress.weights, self.progress.course.end)
+            case Upstream.QUESTIONS:
+                return self.origin
+            case Upstream.LABELER:
+                return digest(self._values(LABELER_KEYS))
+            case Upstream.PICKS:
+                return digest(self.basis.keys)
+            case Upstream.TUNED:
+                return self.records.ppo and self.records.ppo.weights
+            case Upstream.COMPARISONS:
+                return digest([p.key for p in self.comparisons]) if self.by_people else None
+
+    # Picks
+
+    @cached_property
     def origin(self) -> str:
-        """All that decides which replies ρ gives to which training prompts."""
-        config, train = self.config, self.run.record("prompts").get("train")
-        start = self.warm_start_inputs() if config.warm_start.epochs else _model(config.model)
-        return digest(start, config.sampling.model_dump(exclude={"batch"}), train, config.seed)
+        """Names the questions of the coming round."""
+        return self.name("sample")
 
+    @cached_property
     def pool(self) -> str:
-        """A person's picks stay in use whatever changes. A model's are made again."""
-        return PEOPLE if self.by_people else digest(self.origin(), _scoring(self.config.labeler))
+        """People's picks stay in use whatever the models and prompts. A model's are made again."""
+        return PEOPLE if self.by_people else self.name("label")
 
+    @cached_property
+    def labels_wanted(self) -> int:
+        """In all, before the coming round."""
+        if self.is_closed or not self.config.reward.is_learned:
+            return 0
+        return self.scheduled_round.labels if self.scheduled_round else self.config.labels.total
+
+    @cached_property
     def own_labels_due(self) -> int:
-        """How many picks the run's own labeler must have given before the next round."""
-        upcoming = self.next_round()
-        return self._beside_imports(upcoming.labels if upcoming else self.config.labels.total)
+        return max(0, self.labels_wanted - self.store.count_picks(IMPORTED))
+
+    @cached_property
+    def earlier_batches(self) -> list[Selection]:
+        """A model labeler's picks of the rounds that are done."""
+        batches = self.progress.course.basis.batches if self.progress and not self.by_people else []
+        return [Selection(pool, count) for pool, count in batches]
+
+    @cached_property
+    def earlier_count(self) -> int:
+        return sum(map(self.store.count_picks, self.earlier_batches))
+
+    @cached_property
+    def own_selections(self) -> list[Selection]:
+        """Importing more takes none of a model's picks out of use."""
+        if self.by_people:
+            return [self.labeling.counted]
+        return [*self.earlier_batches, Selection(self.pool, max(0, self.labels_wanted - self.earlier_count))]
 
     def own_label_count(self) -> int:
-        count = self.run.store.count_picks(self.pool())
-        return count if self.by_people else min(count, self._pick_limit())
+        """As the store is now."""
+        return sum(map(self.store.count_picks, self.own_selections))
 
-    def label_count(self) -> int:
-        return self.run.store.count_picks(IMPORTED) + self.own_label_count()
+    @cached_property
+    def imported(self) -> list[Pick]:
+        return self.store.picks(IMPORTED)
 
+    @cached_property
+    def _own_batches(self) -> list[list[Pick]]:
+        return list(map(self.store.picks, self.own_selections))
+
+    @property
     def own_picks(self) -> list[Pick]:
-        return self.run.store.picks(self.pool(), self._pick_limit())
+        return [pick for batch in self._own_batches for pick in batch]
 
+    @property
     def picks(self) -> list[Pick]:
-        return self.run.store.picks(IMPORTED) + self.own_picks()
+        return self.imported + self.own_picks
 
-    def reward_inputs(self) -> str:
-        store, settings = self.run.store, self.config.reward.model_dump()
-        picks = store.pick_ids(IMPORTED) + store.pick_ids(self.pool(), self._pick_limit())
-        return digest(self.origin(), settings, _model(settings["encoder"]), self.config.precision, picks)
+    @cached_property
+    def basis(self) -> Basis:
+        batches = zip(self.own_selections, self._own_batches, strict=True)
+        return Basis(
+            keys=" ".join(sorted(pick.key for pick in self.picks)),
+            batches=[(chosen.pool, len(picks)) for chosen, picks in batches if picks and not self.by_people],
+            own=len(self.own_picks),
+        )
 
-    def lineage(self) -> str:
-        """While this stays the same, more episodes or labels continue the tuning instead of restarting it."""
-        config = self.config
-        reward: list[object] = [config.reward.model_dump(), self.pool(), self.run.store.excluded()]
-        if not config.reward.is_learned:
-            reward = [_scoring(config.reward), config.reward.norm_samples]
-        settings = config.ppo.model_dump(exclude=OPERATIONAL_PPO_KEYS | {"episodes"})
-        return digest(self.origin(), reward, settings, config.lora.model_dump(), config.precision)
+    @cached_property
+    def labeling(self) -> Task:
+        return self._task(self.origin, PEOPLE, self.own_labels_due)
 
-    def progress(self) -> dict[str, Any]:
-        """The record of the last round. Empty if the settings now ask for something else, or for less."""
-        record = self.run.record("ppo")
-        if not record or record["lineage"] != self.lineage():
-            return {}
-        has_more_labels = not self.by_people and record["own_labels"] > self.config.labels.total
+    @cached_property
+    def comparing(self) -> Task:
+        name = digest(self._upstream(Upstream.TUNED), self._upstream(Upstream.HELD_OUT_PROMPTS))
+        return self._task(name, name, self.config.eval.comparisons)
+
+    @cached_property
+    def comparisons(self) -> list[Pick]:
+        return self.store.picks(self.comparing.counted)
+
+    def _task(self, origin: str, pool: str, total: int) -> Task:
+        return Task(origin, pool, total, self.config.labeler.wording, self.config.labels.mix_instructions)
+
+    @cached_property
+    def _lasting_keys(self) -> list[str]:
+        """Of the picks that do not depend on how far tuning has come."""
+        people = self.store.picks(self._task("", PEOPLE, 0).counted) if self.by_people else []
+        return [pick.key for pick in self.imported + people]
+
+    # Tuning
+
+    def obstacles(self, course: Course, any_length: bool = False) -> list[str]:
+        """Why tuning cannot go on from this course. Empty if it can."""
+        basis, config = course.basis, self.config
+        reasons = self.changes("ppo", course.inputs, None if basis.own else Upstream.LABELER)
+        if (reached := course.end - course.extra) > config.ppo.iterations and not any_length:
+            reasons.append(f"ppo.episodes is below the {reached * config.ppo.batch} that were tuned")
+        if basis.batches and basis.own > config.labels.total:
+            reasons.append(f"labels.total is below the {basis.own} picks that it learned from")
+        return reasons or self.withdrawals(basis)
+
+    def withdrawals(self, basis: Basis) -> list[str]:
+        """Empty unless too many of these picks have been undone, corrected, left out or lost."""
+        then = Counter(basis.keys.split())
+        made = (pick.key for batch in basis.batches for pick in self.store.picks(Selection(*batch)))
+        gone = (then - Counter(self._lasting_keys) - Counter(made)).total()
+        message = f"{gone} of the {then.total()} picks that it learned from are gone or left out"
+        return [message] if gone > WITHDRAWN_SHARE * then.total() else []
+
+    @cached_property
+    def closing(self) -> str:
+        return digest(self.config.ppo.episodes, self.config.labels.total, sorted(self._lasting_keys))
+
+    @cached_property
+    def is_closed(self) -> bool:
+        return bool(self.progress and self.progress.closed and self.progress.closed == self.closing)
+
+    @cached_property
+    def progress(self) -> TuningRecord | None:
+        """The current version, if tuning can go on from it."""
+        if not (record := self.records.ppo):
+            return None
+        is_closed = bool(record.closed) and record.closed == self.closing
+        return None if self.obstacles(record.course, any_length=is_closed) else record
+
+    @cached_property
+    def unfinished(self) -> Checkpoint | None:
+        """A checkpoint whose weights no version has, whether or not tuning can go on from it."""
+        checkpoint = self.state.checkpoint
         return (
-            {} if has_more_labels or record["end"] - record["extra"] > self.config.ppo.iterations else record
+            checkpoint
+            if checkpoint and not checkpoint.is_kept and (self.run.folder / CHECKPOINT).exists()
+            else None
         )
 
+    @cached_property
+    def resumable(self) -> Checkpoint | None:
+        """The checkpoint, if it is from the middle of the coming round or the end of the one before."""
+        checkpoint, done = self.state.checkpoint, self.progress
+        if self.unfinished:
+            course = self.unfinished.course
+            return None if course.follows != (done and done.version) or self.obstacles(course) else checkpoint
+        return checkpoint if checkpoint and done and checkpoint.course == done.course else None
+
+    @cached_property
     def scheduled_round(self) -> Round | None:
-        done = self.progress()
-        return next(
-            (r for r in schedule(self.config, done.get("extra", 0)) if r.end > done.get("end", 0)), None
+        end, extra = (self.progress.course.end, self.progress.course.extra) if self.progress else (0, 0)
+        return (
+            None if self.is_closed else next((r for r in schedule(self.config, extra) if r.end > end), None)
         )
 
+    @cached_property
     def next_round(self) -> Round | None:
-        """A reward model that is newer than the last scheduled round gets one more."""
-        upcoming, done = self.scheduled_round(), self.progress()
-        if upcoming or done["reward"] == self.reward_version():
-            return upcoming
-        length = schedule(self.config)[0].end
-        return Round(done["end"] + length, done["extra"] + length, self.config.labels.total)
-
-    def reward_version(self) -> str | None:
-        return self.run.record("reward").get("inputs") if self.config.reward.is_learned else None
-
-    def comparison_origin(self) -> str:
-        """Names the blind comparisons of this policy with ρ, and the pool of their picks."""
-        return digest(self.run.record("ppo").get("inputs"), self.run.record("prompts").get("held_out"))
-
-    def eval_inputs(self) -> str:
-        origin, references = self.comparison_origin(), self.run.record("prompts").get("references")
-        judge = self.run.store.pick_ids(origin) if self.by_people else _scoring(self.config.labeler)
-        return digest(origin, self.config.eval.model_dump(), judge, references)
-
-    def is_current(self, stage: str) -> bool:
-        return self.run.record(stage).get("inputs") == getattr(self, f"{stage}_inputs")()
-
-    def stages(self) -> dict[str, str]:
-        """Each stage's state in the current round: done, to do, or not needed."""
-        due, has_prompts = self.own_labels_due(), self.is_current("prompts")
-        labeled = self.own_label_count() >= due and (has_prompts or self.by_people or not due)
-        if self.by_people:
-            sampled = self.run.store.count_unseen(self.origin(), 1) > 0
-        else:
-            sampled = self.run.store.count_questions(self.origin()) >= due
-        done = {"sample": labeled or (has_prompts and sampled), "label": labeled}
-        done["reward"] = has_prompts and labeled and self.is_current("reward")
-        rewarded = done["reward"] if self.config.reward.is_learned else has_prompts
-        done["ppo"] = rewarded and not self.next_round()
-        done["eval"] = done["ppo"] and self.is_current("eval")
-        skipped = () if self.config.reward.is_learned else ("sample", "label", "reward")
-        return {
-            stage: "not needed" if stage in skipped else "done" if is_done else "to do"
-            for stage, is_done in done.items()
-        }
-
-    def status(self) -> dict[str, Any]:
-        stages, halt, done = self.stages(), self.run.store.halt_reason(), self.progress()
-        command = "unhalt" if halt else next((name for name in stages if stages[name] == "to do"), None)
-        rounds = schedule(self.config, done.get("extra", 0))
-        return {
-            "labels": self.label_count(),
-            "labels_imported": self.run.store.count_picks(IMPORTED),
-            "labels_total": self.config.labels.total,
-            "labeler": self.config.labeler.kind,
-            "rounds_done": sum(each.end <= done.get("end", 0) for each in rounds),
-            "rounds": len(rounds),
-            "stages": stages,
-            "halted": halt,
-            "problems": done["result"]["problems"] if done else [],
-            "reward": self.run.record("reward").get("result") if self.is_current("reward") else None,
-            "eval": self.run.record("eval").get("result") if stages["eval"] == "done" else None,
-            "next": command and f"preftune {command} {shlex.quote(str(self.run.folder))}",
-        }
-
-    def _beside_imports(self, labels: int) -> int:
-        return max(0, labels - self.run.store.count_picks(IMPORTED))
-
-    def _pick_limit(self) -> int:
-        """Importing more takes none of a model's picks out of use."""
-        return -1 if self.by_people else self.config.labels.total
-
-
-def _model(name: str) -> list[str]:
-    folder = Path(name)
-    is_local = folder.is_absolute() and folder.is_dir()
-    return [name, files_digest(filter(Path.is_file, folder.iterdir()))] if is_local else [name]
-
-
-def _scoring(settings: Scoring) -> list[object]:
-    if settings.kind == "function":
-        return [settings.function, function_source(settings.function)]
-    return [_model(settings.classifier), settings.label, settings.with_prompt]
+        """A reward model with other picks than the last scheduled round's gets one more."""
+        reward = self.records.reward if self.config.reward.is_learned else None
+        if self.scheduled_round or not self.progress or not reward or self.is_closed:
+            return self.scheduled_round
+        course, length = self.progress.course, schedule(self.config)[0].end
+        if reward.basis.keys == course.basis.keys:
+            return None
+        return Round(course.end + length, course.extra + length, self.config.labels.total)

@@ -6,26 +6,21 @@ Settings travel as flat dictionaries with dotted keys, such as `{"ppo.lr": 1e-5}
 import difflib
 import tomllib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
+import tomli_w
 from pydantic import ValidationError
 
 import preftune_recipes
-from preftune.config import Config
+from preftune.config import Config, flatten
 from preftune.data.files import read_text
-from preftune.data.prompt_sources import is_local
 from preftune.errors import PreftuneError
+from preftune.run.paths import FUNCTION_KEYS, resolved
 
 RECIPES = preftune_recipes.FOLDER
+CRITERIA = ("pipeline.labels.criteria:", "preftune.labels.criteria:")  # in format 1, and now
 Settings = dict[str, Any]
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Settings:
-    flat: Settings = {}
-    for key, value in table.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 DEFAULTS = flatten(Config().model_dump())
@@ -35,20 +30,50 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.toml"))
 
 
-def find_config(name: str | Path) -> Path:
+def read_config(name: str | Path) -> tuple[str, Settings]:
+    """A recipe's name or a file's full path, and its settings."""
     if str(name) in recipe_names():
-        return RECIPES / f"{name}.toml"
+        return str(name), read_settings(RECIPES / f"{name}.toml")
     if not Path(name).is_file():
         raise PreftuneError(f"{name} is neither a file nor a recipe ({', '.join(recipe_names())})")
-    return Path(name).resolve()
+    return str(Path(name).resolve()), read_settings(Path(name).resolve())
+
+
+def read_toml(path: Path) -> Settings:
+    try:
+        return flatten(tomllib.loads(read_text(path, max_mib=1)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise PreftuneError(f"{path} is not valid TOML: {error}") from None
 
 
 def read_settings(path: Path) -> Settings:
-    try:
-        settings = flatten(tomllib.loads(read_text(path, max_mib=1)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PreftuneError(f"{path} is not valid TOML: {error}") from None
-    return resolve_paths(settings, path.parent)
+    return _checked(read_toml(path), path.parent)
+
+
+def from_python(table: Mapping[str, Any]) -> Settings:
+    """Nested or with dotted keys. Paths are relative to the current folder."""
+    settings = {
+        key: str(value) if isinstance(value, PurePath) else value for key, value in flatten(table).items()
+    }
+    return _checked(settings, Path.cwd())
+
+
+def write_config(config: Config, path: Path) -> None:
+    path.write_text(tomli_w.dumps(config.model_dump()), encoding="utf-8")
+
+
+def renamed(settings: Settings) -> Settings:
+    """With the shipped criteria under their present name."""
+    old = {key: str(settings.get(key)) for key in FUNCTION_KEYS}
+    return settings | {k: v.replace(*CRITERIA, 1) for k, v in old.items() if v.startswith(CRITERIA[0])}
+
+
+def _checked(settings: Settings, base: Path) -> Settings:
+    settings = resolved(settings, base)
+    for key, value in renamed(settings).items():
+        if value is not settings[key]:
+            raise PreftuneError(f"{key}: {settings[key]!r} is now called {value!r}")
+    return settings
 
 
 def parse_overrides(assignments: Iterable[str]) -> Settings:
@@ -65,35 +90,6 @@ def parse_overrides(assignments: Iterable[str]) -> Settings:
             value = text
         settings[key] = text if isinstance(DEFAULTS.get(key), str) and not isinstance(value, str) else value
     return settings
-
-
-def resolve_paths(settings: Settings, base: Path) -> Settings:
-    """Make paths absolute, so that a run works from any directory."""
-    resolved = dict(settings)
-    for key, value in settings.items():
-        if not isinstance(value, str) or not value:
-            continue
-        if key.endswith(".function"):
-            module, colon, name = value.rpartition(":")
-            module = module.removesuffix(".py")
-            place = _absolute(module, base)
-            top = place.with_name(place.name.partition(".")[0])
-            if colon and (top.with_suffix(".py").is_file() or (top.is_dir() and top.name != "pipeline")):
-                resolved[key] = f"{place}:{name}"
-        elif (
-            key in ("labels.known_answers", "app.logins")
-            or (key == "prompts.source" and is_local(value))
-            or (key.endswith(("model", ".classifier", ".encoder")) and _absolute(value, base).is_dir())
-        ):
-            resolved[key] = str(_absolute(value, base))
-    return resolved
-
-
-def _absolute(path: str, base: Path) -> Path:
-    try:
-        return (base / Path(path).expanduser()).resolve()
-    except (RuntimeError, ValueError) as error:
-        raise PreftuneError(f"{path!r} is not a usable path: {error}") from None
 
 
 def build_config(settings: Settings) -> Config:

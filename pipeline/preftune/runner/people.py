@@ -13,7 +13,7 @@ from preftune.errors import PreftuneError
 from preftune.labels.desk import Desk, Task
 from preftune.labels.store import Store
 from preftune.labels.team import add_known_questions, read_logins
-from preftune.run.folder import Run
+from preftune.run.opening import Run
 from preftune.run.plan import Plan
 from preftune.runner.watching import Watcher
 from preftune_ui.project import Project
@@ -77,8 +77,10 @@ class People:
         """Returns when the task's picks are in. `ask(count)` adds questions. A halt pauses it."""
         self.desk.task, store, was_halted = task, self.run.store, False
         self.open()
-        with progress("Picks", max(1, task.total), min(task.total, store.count_picks(task.pool))) as show:
-            while (picks := store.count_picks(task.pool)) < task.total or self.desk.is_in_use(GRACE_SECONDS):
+        with progress("Picks", max(1, task.total), min(task.total, store.count_picks(task.counted))) as show:
+            while (picks := store.count_picks(task.counted)) < task.total or self.desk.is_in_use(
+                GRACE_SECONDS
+            ):
                 show(min(picks, task.total))
                 if (halt := store.halt_reason()) and not was_halted:
                     warn(f"halted by {halt}. To go on: preftune unhalt {self.run.folder}")
@@ -90,15 +92,17 @@ class People:
                 else:
                     time.sleep(POLL_SECONDS)
 
-    def serve_until_interrupted(self, next_task: Callable[[], tuple[Task, Callable[[int], None]]]) -> None:
+    def serve_until_interrupted(self, task: Callable[[Plan], tuple[Task, Callable[[int], None]]]) -> None:
         """The app outlives the target. It collects again for a new round, or if picks are undone."""
-        plan = Plan(self.run)
         with self, suppress(KeyboardInterrupt):
             while True:
-                self.collect(*next_task())
+                self.collect(*task(Plan(self.run)))
+                self.run.settle_phase()
                 say("All the picks that are due are in. Press Ctrl-C to close the app.")
-                while plan.own_label_count() >= plan.own_labels_due():
+                plan = Plan(self.run)
+                while plan.own_label_count() >= plan.own_labels_due:
                     time.sleep(IDLE_POLL_SECONDS)
+                    plan = plan if plan.records == self.run.state.records else Plan(self.run)
 
 
 def _is_loopback(host: str) -> bool:

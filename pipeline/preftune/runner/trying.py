@@ -5,13 +5,15 @@ from functools import cached_property
 
 import torch
 
+from preftune.compute.device import placement
 from preftune.errors import PreftuneError
 from preftune.labels.scorers import Scorer, score_groups
 from preftune.lm.fitting import Fitter
 from preftune.lm.sampling import Sampler
-from preftune.run.folder import Run
+from preftune.reward.classifier import load_scorer
+from preftune.reward.model import RewardModel
+from preftune.run.opening import Run
 from preftune.runner import models
-from preftune.stages.prompts import make_fitter
 
 REPLIES_A_ROW = 16
 
@@ -25,19 +27,22 @@ class Bench:
 
     @cached_property
     def reference(self) -> Sampler:
-        return models.reference_sampler(self.run)
+        return Sampler.load(models.untuned(self.run).model, self.run.config)
 
     @cached_property
     def policy(self) -> Sampler:
-        return models.policy_sampler(self.run)
+        return Sampler.load(str(models.policy_folder(self.run)), self.run.config)
 
     @cached_property
     def reward(self) -> Scorer:
-        return models.reward_scorer(self.run)
+        settings, where = self.run.config.reward, placement(self.run.config)
+        if settings.is_learned:
+            return RewardModel.load(models.reward_folder(self.run), where)
+        return load_scorer(settings, where.device, self.run.functions.get(settings.function))
 
     @cached_property
     def fitter(self) -> Fitter:
-        return make_fitter(self.run.config)
+        return Fitter.load(self.run.config)
 
     def replies(self, sampler: Sampler, prompts: Sequence[str], count: int) -> list[list[str]]:
         if not all(prompt.strip() for prompt in prompts):

@@ -6,21 +6,20 @@ import threading
 from preftune.lm.sampling import Sampler
 from preftune.report.plots import training_curves
 from preftune.report.summary import describe_status
-from preftune.run.folder import Run
-from preftune.run.plan import Plan
+from preftune.run.opening import Run
 from preftune.runner.trying import Bench
 from preftune_ui.project import Attempt
 
 
 class Watcher:
     def __init__(self, run: Run) -> None:
-        self.folder = run.folder
+        self.folder, self.functions = run.folder, run.functions
         self._curves: tuple[list[str], str | None] = ([], None)
         self._bench: tuple[object, Bench] = (None, Bench(run))
         self._drawing, self._sampling = threading.Lock(), threading.Lock()
 
     def status(self) -> str:
-        return "\n".join(describe_status(Plan(Run(self.folder)).status()))
+        return "\n".join(describe_status(Run(self.folder).status()))
 
     def curves(self) -> str | None:
         path = self.folder / "metrics.jsonl"
@@ -33,7 +32,8 @@ class Watcher:
 
     def try_prompt(self, prompt: str) -> tuple[Attempt, Attempt | None]:
         run = Run(self.folder)
-        reward, policy = run.record("reward"), run.record("ppo")
+        run.functions, records = self.functions, run.state.records
+        reward, policy = records.reward, records.ppo
         with self._sampling:
             if self._bench[0] != (version := (run.config, reward, policy)):
                 self._bench = version, Bench(run)

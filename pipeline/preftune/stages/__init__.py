@@ -1,1 +1,1 @@
-"""One file a stage. Each stage is a function of a `Run`, and does nothing if its outputs are current."""
+"""One file a stage. A stage is handed its inputs and does its work: it knows no run and no other stage."""

@@ -1,168 +1,109 @@
 """Evaluate: π against ρ on held-out prompts, judged by the labeler and never by the reward model."""
 
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import torch
-
 from preftune.compute.seeding import prompts_at, seeded
-from preftune.console import say, warn
+from preftune.config import Config
+from preftune.console import say
 from preftune.data.conversations import as_text
-from preftune.data.files import read_json, write_json, write_text
-from preftune.errors import PreftuneError
-from preftune.labels.desk import Task
-from preftune.labels.scorers import score_groups, win_shares
-from preftune.labels.store import Question
-from preftune.lm.packing import batches_by_size
+from preftune.data.splitting import unwrap
+from preftune.labels.scorers import Scorer, score_groups, win_shares
+from preftune.labels.store import Pick, Question, Store
+from preftune.lm.asking import are_complete, first_questions
+from preftune.lm.divergence import mean_kl
 from preftune.lm.sampling import Reply, Sampler
-from preftune.report.intervals import wilson_interval
-from preftune.report.model_card import render_card
-from preftune.report.page import render_report
+from preftune.report.intervals import grouped_interval
 from preftune.report.summaries import first_sentences, summary_stats
-from preftune.report.summary import describe_eval
 from preftune.report.text_stats import text_stats
-from preftune.run.folder import Run
-from preftune.run.plan import Plan
-from preftune.runner import models
-from preftune.runner.people import People
-from preftune.stages.prompts import make_fitter
-from preftune.stages.sample import TUNED, can_be_shown, first_questions
-from preftune.stages.warm_start import warm_start
+from preftune.results import Evaluation, SamplePair, Split, Summaries, TextFigures
 
 SAMPLE_PAIRS = 16
-BATCH_TOKENS = 2048
+Texts = list[list[str]]
 
 
 class Side(NamedTuple):
     """One model's replies to each prompt."""
 
     first_draws: list[list[Reply]]
-    texts: list[list[str]]  # as a user gets them: drawn again if they had no place to cut
+    texts: Texts  # as a user gets them: drawn again if they had no place to cut
 
 
-def evaluate(run: Run, people: People | None = None) -> dict[str, Any]:
-    """Returns what eval.json holds. `people` is an app to use instead of opening one."""
-    plan, config = Plan(run), run.config
-    with run.locked():
-        prompts = warm_start(run).held_out[: config.eval.prompts]
-        if not plan.progress():
-            raise PreftuneError(
-                f"there is no tuned model for these settings: run `preftune ppo {run.folder}`"
-            )
-        if plan.is_current("eval"):
-            return read_json(run.folder / "eval.json")
-        say(f"Evaluating on {len(prompts)} held-out prompts")
-        policy, reference = models.policy_sampler(run), models.reference_sampler(run)
-        if plan.by_people:
-            verdict = _ask_people(run, people or People(run), prompts, policy, reference)
-        inputs = plan.eval_inputs()
-        tuned, untuned = _draw(run, policy, prompts, "policy"), _draw(run, reference, prompts, "reference")
-        if not plan.by_people:
-            verdict = _ask_model(run, prompts, tuned, untuned)
+class Contest:
+    def __init__(self, config: Config, split: Split, tuned: Path) -> None:
+        self.config, self.split, self.prompts = config, split, split.held_out[: config.eval.prompts]
+        say(f"Evaluating on {len(self.prompts)} held-out prompts")
+        self.policy, self.reference = Sampler.load(str(tuned), config), Sampler.load(config.model, config)
 
-        headline = verdict | {
-            "kl": mean_kl(policy, reference, prompts, tuned.first_draws),
-            "prompts": len(prompts),
-        }
-        result: dict[str, Any] = headline | {
-            "policy": _describe(tuned),
-            "reference": _describe(untuned),
-            "samples": [
-                {"prompt": as_text(prompt), "reference": before[0], "policy": after[0]}
-                for prompt, before, after in zip(
-                    prompts[:SAMPLE_PAIRS], untuned.texts, tuned.texts, strict=False
-                )
-            ],
-        }
-        if config.eval.summaries:
-            result["summaries"] = _judge_summaries(run, prompts, tuned, untuned)
-        write_text(run.folder / "policy" / "README.md", render_card(run, run.record("ppo")["result"], result))
-        with run.producing("eval", inputs) as (out, record):
-            write_json(out / "eval.json", result)
-            (out / "report.html").write_text(render_report(run, result), encoding="utf-8")
-            record["result"] = headline
-    (say if result["win_rate_ci"][0] > 0.5 else warn)(describe_eval(result))
-    return result
-
-
-def _draw(run: Run, sampler: Sampler, prompts: list[str], name: str) -> Side:
-    generator = seeded(run.config.seed, "eval", name)
-    first_draws = sampler.draw(prompts, run.config.eval.samples, generator)
-    final = sampler.redraw_incomplete(prompts, first_draws, generator)
-    return Side(first_draws, [[reply.text for reply in group] for group in final])
-
-
-def _ask_model(run: Run, prompts: list[str], tuned: Side, untuned: Side) -> dict[str, Any]:
-    judge, settings = models.model_labeler(run), run.config.labeler
-    wins = win_shares(*(score_groups(judge, prompts, side.texts) for side in (tuned, untuned)))
-    return _verdict(wins, len(prompts), getattr(settings, settings.kind))
-
-
-def _judge_summaries(run: Run, prompts: list[str], tuned: Side, untuned: Side) -> dict[str, Any]:
-    articles, known = list(map(make_fitter(run.config).unwrap, prompts)), run.prompts.references
-    baseline = Side([], [[first_sentences(article)] for article in articles])
-    references = [known.get(prompt, []) for prompt in prompts]
-    result: dict[str, Any] = {
-        name: summary_stats(articles, [group[0] for group in side.texts], references)
-        for name, side in {"reference": untuned, "policy": tuned, "first_sentences": baseline}.items()
-    }
-    if not Plan(run).by_people:
-        result["win_rate_against_first_sentences"] = _ask_model(run, prompts, tuned, baseline)["win_rate"]
-    return result
-
-
-def _ask_people(
-    run: Run, people: People, prompts: list[str], policy: Sampler, reference: Sampler
-) -> dict[str, Any]:
-    """Blind questions with 2 replies from each model. π wins when the pick is one of its own."""
-    origin, seed = Plan(run).comparison_origin(), run.config.seed
-
-    def questions(start: int, count: int) -> list[Question]:
-        chosen, generator = (
-            prompts_at(prompts, start, count, (seed, "compare")),
-            seeded(seed, "compare", start),
+    def ask(self, store: Store, origin: str, count: int) -> None:
+        """Add at least 1 and at most `count` blind comparisons, each with one reply of each model."""
+        store.add_questions(
+            origin, "compare", first_questions(self._pairs, store.next_position(origin), count)
         )
-        sides = [sampler.draw_complete(chosen, 2, generator) for sampler in (reference, policy)]
+
+    def evaluate(self, judge: Scorer | list[Pick]) -> Evaluation:
+        """By a model labeler, or by people's answers to the blind comparisons."""
+        tuned, untuned = self._draw(self.policy, "policy"), self._draw(self.reference, "reference")
+        if isinstance(judge, list):
+            verdict = _verdict(
+                [pick.marked_share for pick in judge], [pick.prompt for pick in judge], "people"
+            )
+        else:
+            wins = judged_wins(judge, self.prompts, tuned.texts, untuned.texts)
+            verdict = _verdict(wins, self.prompts, self.config.labeler.name)
+        pairs = zip(self.prompts[:SAMPLE_PAIRS], untuned.texts, tuned.texts, strict=False)
+        return Evaluation(
+            **verdict,
+            kl=mean_kl(self.policy, self.reference, self.prompts, tuned.first_draws),
+            prompts=len(self.prompts),
+            policy=_describe(tuned),
+            reference=_describe(untuned),
+            samples=[SamplePair(prompt=as_text(p), reference=old[0], policy=new[0]) for p, old, new in pairs],
+            summaries=self._summaries(judge, tuned.texts, untuned.texts)
+            if self.config.eval.summaries
+            else None,
+        )
+
+    def _pairs(self, start: int, count: int) -> list[Question]:
+        name = self.config.seed, "compare"
+        chosen, generator = prompts_at(self.prompts, start, count, name), seeded(*name, start)
+        sides = [sampler.draw_complete(chosen, 1, generator) for sampler in (self.reference, self.policy)]
         return [
-            Question(position, prompt, [reply.text for reply in before + after], TUNED)
+            Question(position, prompt, [reply.text for reply in before + after], marked=[1])
             for position, (prompt, before, after) in enumerate(zip(chosen, *sides, strict=True), start)
-            if can_be_shown(before + after)
+            if are_complete(before + after)
         ]
 
-    def ask(count: int) -> None:
-        run.store.add_questions(
-            origin, "compare", first_questions(questions, run.store.next_position(origin), count)
-        )
+    def _draw(self, sampler: Sampler, name: str) -> Side:
+        generator = seeded(self.config.seed, "eval", name)
+        first_draws = sampler.draw(self.prompts, self.config.eval.samples, generator)
+        final = sampler.redraw_incomplete(self.prompts, first_draws, generator)
+        return Side(first_draws, [[reply.text for reply in group] for group in final])
 
-    if run.store.count_picks(origin) < run.config.eval.comparisons:
-        with people:
-            people.collect(Task(origin, origin, run.config.eval.comparisons), ask)
-    picks = run.store.picks(origin)
-    return _verdict([pick.marked_share for pick in picks], len({pick.prompt for pick in picks}), "people")
-
-
-def _verdict(wins: list[float], prompts: int, judge: str) -> dict[str, Any]:
-    rate = fmean(wins)
-    return {
-        "win_rate": rate,
-        "win_rate_ci": [*wilson_interval(rate, prompts)],
-        "judge": judge,
-        "judged": len(wins),
-    }
+    def _summaries(self, judge: Scorer | list[Pick], tuned: Texts, untuned: Texts) -> Summaries:
+        articles = [unwrap(prompt, self.config.prompts) for prompt in self.prompts]
+        baseline = [[first_sentences(article)] for article in articles]
+        references = [self.split.references.get(prompt, []) for prompt in self.prompts]
+        stats = {
+            name: summary_stats(articles, [group[0] for group in texts], references)
+            for name, texts in {"reference": untuned, "policy": tuned, "first_sentences": baseline}.items()
+        }
+        wins = None if isinstance(judge, list) else fmean(judged_wins(judge, self.prompts, tuned, baseline))
+        return Summaries(**stats, win_rate_against_first_sentences=wins)
 
 
-@torch.no_grad()
-def mean_kl(policy: Sampler, reference: Sampler, prompts: list[str], draws: list[list[Reply]]) -> float:
-    """The mean of log(π/ρ) over π's replies, in nats."""
-    groups, total = policy.groups(prompts, draws), 0.0
-    for batch in batches_by_size([group.size for group in groups], BATCH_TOKENS):
-        chosen = [groups[index] for index in batch]
-        total += float(
-            (policy.model.logprobs(chosen).logprobs - reference.model.logprobs(chosen).logprobs).sum()
-        )
-    return total / sum(map(len, draws))
+def judged_wins(judge: Scorer, prompts: list[str], ours: Texts, theirs: Texts) -> list[float]:
+    return win_shares(score_groups(judge, prompts, ours), score_groups(judge, prompts, theirs))
 
 
-def _describe(side: Side) -> dict[str, float]:
+def _verdict(wins: list[float], prompts: list[str], judge: str) -> dict[str, Any]:
+    interval = grouped_interval(wins, prompts)
+    return {"win_rate": fmean(wins), "win_rate_ci": interval, "judge": judge, "judged": len(wins)}
+
+
+def _describe(side: Side) -> TextFigures:
     complete = fmean(reply.complete for group in side.first_draws for reply in group)
-    return text_stats([text for group in side.texts for text in group])._asdict() | {"complete": complete}
+    return TextFigures(
+        **text_stats([text for group in side.texts for text in group])._asdict(), complete=complete
+    )

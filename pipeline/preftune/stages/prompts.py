@@ -1,54 +1,56 @@
-"""Read the prompts, fit them to the model, and set some aside for validation and evaluation."""
+"""Prompts: read them, fit them to the model, and set some aside for validation and evaluation."""
 
-from preftune.config import Config
+from collections.abc import Mapping, Sequence
+
+from preftune.config import Config, Prompts
 from preftune.console import say, warn
-from preftune.data.files import write_json
 from preftune.data.prompt_sources import Text, read_texts
+from preftune.data.splitting import divide, text_key, unwrap
 from preftune.digest import digest
 from preftune.errors import PreftuneError
-from preftune.labels.store import IMPORTED
 from preftune.lm.fitting import Fitter, passages
-from preftune.lm.loading import context_length, load_config, load_tokenizer
-from preftune.run.folder import PromptSplit, Run
-from preftune.run.plan import Plan
+from preftune.results import Split
 
-VALIDATION_PROMPTS = 64
+IMPORTED_SHARE = 10  # holding out a prompt that has imported picks costs them, so only 1 in 10 is
 
 
-def prepare_prompts(run: Run) -> PromptSplit:
-    plan, wanted = Plan(run), run.config.eval.prompts
-    if plan.is_current("prompts"):
-        return run.prompts
-    with run.locked():
-        wanted, files = max(wanted, run.record("prompts").get("wanted", 0)), plan.prompt_files()
-        inputs, fitter = plan.prompts_inputs(), make_fitter(run.config)
-        if plan.prompts_are_imported():
-            prompts = _fit([Text(pick.prompt) for pick in run.store.picks(IMPORTED)], fitter, run.config)
-            # Holding a prompt out costs its labels.
-            split = _split(prompts, min(wanted, max(1, len(prompts) // 10)), set())
-        else:
-            split = _split(
-                _fit(_read(run.config, fitter), fitter, run.config), wanted, run.store.asked_prompts()
-            )
-        with run.producing("prompts", inputs) as (out, record):
-            write_json(out / "prompts.json", split._asdict())
-            record |= {"files": files, "wanted": wanted, "chat": bool(fitter.tokenizer.chat_template)}
-            record |= {"train": digest(split.train), "held_out": digest(split.held_out)}
-            record["references"] = digest(split.references)
-    say(
-        f"Prompts: {len(split.train)} for training, {len(split.validation)} for checks, "
-        f"{len(split.held_out)} held out"
+def split_prompts(
+    config: Config,
+    wanted: int,
+    imported: Sequence[str],
+    asked: Mapping[str, str | None],
+    earlier: Split | None,
+) -> Split:
+    """`asked` are the prompts that the run's labelers have seen, each with its key if that is known."""
+    settings, fitter = config.prompts, Fitter.load(config)
+    texts = _fit(_read(settings, fitter) if settings.source else list(map(Text, imported)), fitter)
+    keys = {prompt: text_key(text.prompt, settings) for prompt, text in texts.items()}
+    references = {prompt: list(text.references) for prompt, text in texts.items() if text.references}
+    chat = bool(fitter.tokenizer.chat_template)
+    if earlier and earlier.keys.keys() == keys.keys() and earlier.wanted == wanted:
+        return earlier.but(references=references, keys=keys, chat=chat)
+
+    def among(known: set[str | None]) -> set[str]:
+        return {prompt for prompt, key in keys.items() if key in known or text_key(prompt, settings) in known}
+
+    labeled = among({*asked.values(), *(text_key(prompt, settings) for prompt in asked)})
+    with_imports = labeled | among({text_key(prompt, settings) for prompt in imported})
+    fewest = min(wanted, max(1, len(keys) // IMPORTED_SHARE))
+    labeled, count = (with_imports, wanted) if len(keys) - len(with_imports) >= fewest else (labeled, fewest)
+    is_raised = earlier and wanted > earlier.wanted
+    sides = divide(
+        keys, labeled, count if imported else wanted, earlier.cuts if earlier and not is_raised else None
     )
-    return split
+    if len(sides.held_out) < wanted:
+        warn(f"only {len(sides.held_out)} prompts are held out, not eval.prompts = {wanted}")
+    say(
+        f"Prompts: {len(sides.train)} for training, {len(sides.validation)} for checks, "
+        f"{len(sides.held_out)} held out"
+    )
+    return Split(**sides._asdict(), references=references, keys=keys, chat=chat, wanted=wanted)
 
 
-def make_fitter(config: Config) -> Fitter:
-    room = context_length(load_config(config.model)) - config.sampling.max_tokens
-    return Fitter(load_tokenizer(config.model, config.sampling.template), config.prompts, room)
-
-
-def _read(config: Config, fitter: Fitter) -> list[Text]:
-    settings = config.prompts
+def _read(settings: Prompts, fitter: Fitter) -> list[Text]:
     if settings.mode == "rows":
         return list(read_texts(settings))
     return [
@@ -58,32 +60,17 @@ def _read(config: Config, fitter: Fitter) -> list[Text]:
     ]
 
 
-def _fit(texts: list[Text], fitter: Fitter, config: Config) -> dict[str, list[str]]:
-    """Distinct prompts with their references, in an order that depends on the seed and not on the file's."""
-    settings = config.prompts
-    distinct = {fitter.unwrap(text.prompt): text.references for text in texts if text.prompt.strip()}
+def _fit(texts: list[Text], fitter: Fitter) -> dict[str, Text]:
+    """Each distinct prompt with the text that it was made from. The file's order does not matter."""
+    settings = fitter.settings
+    distinct = {unwrap(text.prompt, settings): text for text in texts if text.prompt.strip()}
     if not distinct:
         raise PreftuneError(f"{settings.source or 'what was imported'} has no prompts")
     if len(distinct) > settings.limit:
         say(f"Using {settings.limit} of {len(distinct)} prompts (prompts.limit)")
-    chosen = sorted(distinct, key=lambda text: digest(config.seed, text))[: settings.limit]
+    chosen = sorted(distinct, key=digest)[: settings.limit]
     prompts, trimmed = fitter.fit(chosen)
     if trimmed:
         lost = "start" if settings.keep == "end" else "end"
         warn(f"{trimmed} of {len(prompts)} prompts were too long and lost their {lost}")
-    return {prompt: list(distinct[text]) for prompt, text in zip(prompts, chosen, strict=True)}
-
-
-def _split(prompts: dict[str, list[str]], wanted: int, labeled: set[str]) -> PromptSplit:
-    if len(prompts) < 2:
-        raise PreftuneError("there is only 1 distinct prompt: training and evaluation need at least one each")
-    held_out = [prompt for prompt in prompts if prompt not in labeled][: min(wanted, len(prompts) // 2)]
-    if not held_out:
-        raise PreftuneError("every prompt has been labeled, so none can be held out: add new prompts")
-    if len(held_out) < wanted:
-        warn(f"only {len(held_out)} prompts can be held out, not eval.prompts = {wanted}")
-    taken = set(held_out)
-    rest = [prompt for prompt in prompts if prompt not in taken]
-    checks = min(VALIDATION_PROMPTS, len(rest) // 8)
-    references = {prompt: known for prompt, known in prompts.items() if known}
-    return PromptSplit(rest[checks:], rest[:checks], held_out, references)
+    return {prompt: distinct[text] for prompt, text in zip(prompts, chosen, strict=True)}

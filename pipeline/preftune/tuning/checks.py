@@ -5,10 +5,7 @@ from statistics import fmean, pstdev
 
 from preftune.compute.ranks import Shared
 from preftune.compute.seeding import prompts_at, seeded
-from preftune.labels.scorers import score_groups, win_shares
-from preftune.run.folder import Run
-from preftune.run.plan import Plan
-from preftune.runner import models
+from preftune.labels.scorers import Scorer, score_groups, win_shares
 from preftune.tuning.health import Verdict
 from preftune.tuning.tuner import Tuner
 
@@ -21,43 +18,34 @@ GAPS = (2, 25)  # the fewest and most iterations between two checks
 class Checker:
     """Samples the validation prompts, and has a model labeler judge the replies against ρ's."""
 
-    def __init__(self, run: Run, shared: Shared[Tuner]) -> None:
-        self.shared, self.tuner, self.seed = shared, shared.local, run.config.seed
-        split = run.prompts
-        self.prompts = prompts_at(split.validation or split.train, 0, REPLIES, "check")
-        self.gap = min(max(math.ceil(run.config.ppo.iterations / CHECKS_A_RUN), GAPS[0]), GAPS[1])
-        self.judge = None if Plan(run).by_people else models.model_labeler(run)
+    def __init__(self, shared: Shared[Tuner], prompts: list[str], judge: Scorer | None) -> None:
+        self.shared, self.tuner, self.judge = shared, shared.local, judge
+        self.prompts = prompts_at(prompts, 0, REPLIES, "check")
+        self.gap = min(max(math.ceil(self.tuner.settings.iterations / CHECKS_A_RUN), GAPS[0]), GAPS[1])
         if not self.tuner.guard.reference_replies:  # then π is still ρ
             shared.call(_set_reference_replies, self._draw(REFERENCE_DRAWS))
         self.before = self._judged(self.tuner.guard.reference_replies)
 
     def check_if_due(self) -> None:
         tuner, verdict = self.tuner, None
-        if tuner.iteration % self.gap and tuner.iteration < tuner.end:
+        is_urgent = self.judge and tuner.guard.health.wants_verdict
+        if tuner.iteration % self.gap and tuner.iteration < tuner.end and not is_urgent:
             return
         replies = self._draw(1)
         if self.judge:
             rewards = score_groups(tuner.reward, self.prompts, replies)
             wins = win_shares(self._judged(replies), self.before)
-            verdict = Verdict(fmean(wins), len(wins), fmean(reward for (reward,) in rewards), pstdev(wins))
+            mean_reward = fmean(reward for (reward,) in rewards)
+            verdict = Verdict(fmean(wins), len(wins), mean_reward, pstdev(wins))
         self.shared.call(_check, [reply for (reply,) in replies], verdict)
 
     def _draw(self, count: int) -> list[list[str]]:
-        groups = self.tuner.sampler.draw(
-            self.prompts, count, seeded(self.seed, "check", self.tuner.iteration)
-        )
+        generator = seeded(self.tuner.seed, "check", self.tuner.iteration)
+        groups = self.tuner.sampler.draw(self.prompts, count, generator)
         return [[reply.text for reply in group] for group in groups]
 
     def _judged(self, replies: list[list[str]]) -> list[list[float]]:
         return score_groups(self.judge, self.prompts, replies) if self.judge else []
-
-
-def hear_people(run: Run, shared: Shared[Tuner]) -> None:
-    """Between rounds, some questions mix replies of ρ and π, so people's picks are also a verdict."""
-    plan, history = Plan(run), shared.local.history
-    if mixed := [pick for pick in plan.own_picks()[plan.progress()["own_labels"] :] if pick.marked]:
-        win_rate = fmean(pick.marked_share for pick in mixed)
-        shared.call(_hear, Verdict(win_rate, len(mixed), history[-1]["reward"]))
 
 
 def _set_reference_replies(tuner: Tuner, replies: list[list[str]]) -> None:
@@ -66,7 +54,3 @@ def _set_reference_replies(tuner: Tuner, replies: list[list[str]]) -> None:
 
 def _check(tuner: Tuner, replies: list[str], verdict: Verdict | None) -> None:
     tuner.guard.check(replies, verdict)
-
-
-def _hear(tuner: Tuner, verdict: Verdict) -> None:
-    tuner.guard.hear(verdict)

@@ -24,18 +24,23 @@ class Guard:
 
     def check(self, replies: list[str], verdict: Verdict | None) -> None:
         if verdict:
-            self.checks.append({"episodes": self.episodes} | verdict._asdict())
+            self._note("win_rate", verdict)
         if self.health.check([group[0] for group in self.reference_replies], replies, verdict):
             self.healthy = self._snapshot()
 
     def hear(self, verdict: Verdict) -> None:
         """People judge a policy only after its round has ended."""
-        self.checks.append({"episodes": self.episodes} | verdict._asdict())
-        if symptom := self.health.verdict_symptom(verdict):
+        self._note("pick_share", verdict)  # of questions with two replies of each model: not a win rate
+        symptom, is_good = self.health.hear(verdict)
+        if symptom:
             self.healthy = self.approved
             self._go_back(symptom)
-        elif self.health.accept(verdict):
+        elif is_good:
             self.approved = self._snapshot()
+
+    def trust(self) -> None:
+        """Takes the current weights as the ones to go back to."""
+        self.healthy = self._snapshot()
 
     def settle(self) -> None:
         """At the end of a round."""
@@ -46,7 +51,12 @@ class Guard:
         return {name: getattr(self, name) for name in SAVED} | {"health": asdict(self.health)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state["health"].pop("best_win_rate", None)  # in a checkpoint of format 1
         vars(self).update({name: state[name] for name in SAVED}, health=Health(**state["health"]))
+
+    def _note(self, measure: str, verdict: Verdict) -> None:
+        figures = {measure: verdict.share, "comparisons": verdict.comparisons, "reward": verdict.reward}
+        self.checks.append({"episodes": self.episodes} | figures)
 
     def _snapshot(self) -> dict[str, Any]:
         weights = self.optimizer.weights[: len(self.untuned)]

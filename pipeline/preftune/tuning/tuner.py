@@ -3,9 +3,10 @@
 Departures from the paper:
 - A prompt gets several replies, and each one's advantages are centred on its siblings'.
 - The embedding tables and the output layer stay frozen.
-- With a KL target, β also answers the latest KL at once, and weights past the target take a shorter
-  step and are drawn back towards ρ (see `KLController`). β alone acts too late in a short run.
+- Unless `kl_control` is the paper's, β also answers the latest KL at once, and weights past the target
+  take a shorter step and are drawn back towards ρ. β alone acts too late in a short run.
 - A reply stops at its cut, so the tokens after it are never drawn and pay no KL.
+- Whitened rewards are only scaled: keeping their mean would add a reward for each token.
 - Gradients are clipped, and repeated n-grams can be penalised.
 """
 
@@ -15,11 +16,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from preftune.compute import ranks
+from preftune.compute.device import placement
 from preftune.compute.memory import explaining_training_memory, fit_for_training
 from preftune.compute.optimizer import MasterAdam
 from preftune.compute.seeding import prompts_at, seeded
@@ -30,7 +31,7 @@ from preftune.lm.packing import Group, reply_states
 from preftune.lm.sampling import Reply, Sampler
 from preftune.ppo.advantages import gae, subtract_siblings
 from preftune.ppo.kl import KLController, penalised_rewards
-from preftune.ppo.masked import whiten
+from preftune.ppo.masked import rescale, whiten
 from preftune.ppo.update import Experience, Prediction, UpdateSettings, microbatches, update
 from preftune.report.text_stats import repetition, text_stats
 from preftune.tuning.guard import Guard
@@ -47,6 +48,19 @@ class Rollout(NamedTuple):
     complete_share: float
 
 
+def trainable_policy(config: Config) -> LanguageModel:
+    sampling = config.sampling
+    return LanguageModel.load(
+        config.model,
+        placement(config),
+        sampling.temperature,
+        trainable=True,
+        template=sampling.template,
+        lora=config.lora,
+        seed=config.seed,
+    )
+
+
 class Tuner:
     """Between iterations, `state_dict` holds all that is needed to go on exactly."""
 
@@ -56,7 +70,6 @@ class Tuner:
         reward: Scorer,
         prompts: Sequence[str],
         config: Config,
-        accelerator: Accelerator | None = None,
     ) -> None:
         """`policy` is a trainable copy of ρ, and `reward` is normalised."""
         self.policy, self.reference = policy, policy.frozen_copy()
@@ -76,9 +89,8 @@ class Tuner:
             lr=self.lr,
             max_grad_norm=ppo.max_grad_norm,
             eps=ppo.adam_eps,
-            backward=accelerator.backward if accelerator else Tensor.backward,
         )
-        self.kl = KLController(ppo.beta, ppo.target, ppo.kl_gain)
+        self.kl = KLController(ppo.beta, ppo.target, ppo.kl_gain, is_fast=ppo.kl_control == "fast")
         self.untuned = [
             weight.detach().clone() if policy.has_adapter else weight
             for weight in map(self.reference.trunk.get_parameter, policy.exact_weights)
@@ -114,7 +126,7 @@ class Tuner:
         rollout = self.roll_out(generator)
         rows = max(1, self.microbatch_tokens // rollout.groups[-1].size)
         with explaining_training_memory(self.microbatch_tokens):
-            experience, kl = self.assess(rollout, rows)
+            experience, kl, beta = self.assess(rollout, rows)
             self.optimizer.lr = self.lr * (1 - iteration / self.budget) * self.kl.pace
             stats = update(
                 lambda rows: self._predict_again(rollout.groups, rows),
@@ -132,7 +144,7 @@ class Tuner:
             "episodes": self.episodes,
             "reward": float(rollout.scores.mean()),
             "kl": kl,
-            "beta": self.kl.beta,
+            "beta": beta,
             "entropy": -float(experience.logprobs.sum()) / ppo.batch,
             "complete": rollout.complete_share,
             **text_stats(rollout.texts)._asdict(),
@@ -156,8 +168,8 @@ class Tuner:
         )
 
     @torch.no_grad()
-    def assess(self, rollout: Rollout, microbatch_rows: int) -> tuple[Experience, float]:
-        """The rollout's advantages and returns, and its mean KL from ρ, which also moves β."""
+    def assess(self, rollout: Rollout, microbatch_rows: int) -> tuple[Experience, float, float]:
+        """The rollout's advantages and returns, its mean KL from ρ, and the β that it paid."""
         ppo, groups = self.settings, rollout.groups
 
         def measure(share: Tensor) -> list[Tensor]:
@@ -172,14 +184,14 @@ class Tuner:
         mask = (torch.arange(logprobs.shape[-1]) < lengths[..., None]).to(logprobs.device)
 
         log_ratios = logprobs - reference
-        kl = float(log_ratios.sum()) / lengths.numel()
-        self.kl.observe(kl)
-        rewards = penalised_rewards(rollout.scores.to(mask.device), log_ratios, mask, self.kl.beta)
+        kl = ranks.gathered(float(log_ratios.sum()) / lengths.numel())[0]
+        beta = self.kl.observe(kl)
+        rewards = penalised_rewards(rollout.scores.to(mask.device), log_ratios, mask, beta)
         if ppo.whiten_rewards:
-            rewards = whiten(rewards, mask, keep_mean=True)
+            rewards = rescale(rewards, mask)
         advantages, returns = gae(rewards, values, mask, gamma=ppo.gamma, lam=ppo.lam)
         advantages = whiten(subtract_siblings(advantages, mask), mask)
-        return Experience(logprobs, values, advantages, returns, mask), kl
+        return Experience(logprobs, values, advantages, returns, mask), kl, beta
 
     def trunk_weights(self) -> dict[str, Tensor]:
         """The policy's trained weights, by name."""
@@ -188,21 +200,29 @@ class Tuner:
         )  # the critic's follow
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "optimizer": self.optimizer.state_dict(),
-            "kl": asdict(self.kl),
-            "guard": self.guard.state_dict(),
-            "iteration": self.iteration,
-            "history": self.history,
-        }
+        return self.notes() | {"optimizer": self.optimizer.state_dict(), "guard": self.guard.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
-        self.guard.load_state_dict(state["guard"])
+        self._load_notes(state)
+
+    def notes(self) -> dict[str, Any]:
+        """The state without its tensors, as JSON can hold it."""
+        guard = self.guard.state_dict() | {"healthy": None, "approved": None}
+        return {"kl": asdict(self.kl), "guard": guard, "iteration": self.iteration, "history": self.history}
+
+    def go_on_from(self, weights: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        """With `trunk_weights` and `notes` alone, so Adam and the value head start afresh."""
+        self.optimizer.move_towards([weights[name] for name in self.policy.exact_weights], 1)
+        self._load_notes(notes)
+        self.guard.trust()
+
+    def _load_notes(self, notes: dict[str, Any]) -> None:
+        self.guard.load_state_dict(notes["guard"])
         self.kl, self.iteration, self.history = (
-            KLController(**state["kl"]),
-            state["iteration"],
-            state["history"],
+            KLController(**notes["kl"]),
+            notes["iteration"],
+            notes["history"],
         )
 
     def _score(self, prompts: list[str], replies: list[list[Reply]]) -> Tensor:

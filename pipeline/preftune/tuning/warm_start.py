@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from preftune.compute import ranks
-from preftune.compute.device import choose_placement
+from preftune.compute.device import placement
 from preftune.compute.memory import explaining_memory, fit_for_training
 from preftune.config import Config
 from preftune.lm import cpu_kernels, loading
@@ -49,7 +49,7 @@ def fine_tune(
     show: Callable[[float], None] = lambda share: None,
 ) -> float:
     """Learns the replies, not the prompts. Returns the mean loss."""
-    settings, (device, dtype, _) = config.warm_start, choose_placement(config.device, config.precision)
+    settings, (device, dtype, _) = config.warm_start, placement(config)
     tokenizer = loading.load_tokenizer(config.model, config.sampling.template)
     model = loading.load_model(AutoModelForCausalLM, config.model, device)
     head = head_maker(model, config.model, temperature=1)(dtype)

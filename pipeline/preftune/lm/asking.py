@@ -1,0 +1,28 @@
+"""Which samples make a question that is worth a labeler's time."""
+
+from collections.abc import Callable, Sequence
+
+from preftune.errors import PreftuneError
+from preftune.labels.store import Question
+from preftune.lm.sampling import Reply
+
+MAX_FAILED_PROMPTS = 16
+
+
+def are_complete(candidates: Sequence[Reply]) -> bool:
+    return all(reply.complete for reply in candidates)
+
+
+def offer_a_choice(candidates: Sequence[Reply]) -> bool:
+    return are_complete(candidates) and len({reply.text for reply in candidates}) > 1
+
+
+def first_questions(make: Callable[[int, int], list[Question]], start: int, count: int) -> list[Question]:
+    """The first result of `make(position, count)` that is not empty."""
+    for position in range(start, start + MAX_FAILED_PROMPTS, count):
+        if questions := make(position, count):
+            return questions
+    raise PreftuneError(
+        "the model's replies to a prompt are identical, or have no place to cut. For the first, raise "
+        "sampling.temperature. For the second, lower sampling.cut_after or raise sampling.max_tokens"
+    )

@@ -1,0 +1,158 @@
+"""What the stages give back. A run stores these, and the API returns them."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Split(Result):
+    """The prompts as the model gets them. No text is on two sides."""
+
+    train: list[str]
+    validation: list[str]  # for checks during training
+    held_out: list[str]  # for the final evaluation
+    references: dict[str, list[str]]  # known good replies, where the source has them
+    keys: dict[str, str] = {}  # of each prompt's own text, before it was trimmed and framed
+    cuts: tuple[str, str] | None = None  # keys up to the first are held out, and from the second validate
+    wanted: int = 0  # how many were to be held out
+    chat: bool = False  # whether the model reads them through a chat template
+
+
+class WarmStartResult(Result):
+    examples: int
+    loss: float
+
+
+class Validation(Result):
+    """How good a reward model is, on prompts that it was not fitted to."""
+
+    accuracy: float
+    accuracy_ci: tuple[float, float]
+    chance: float
+    loss: float
+    picks: int
+    beats_chance: bool
+    curve: list[tuple[int, float]]  # accuracy, by the number of picks trained on
+    is_still_learning: bool  # the curve's last step clearly lowered the loss
+    length_share: float  # of the scores' variance within questions, that a line on length explains
+    longest_wins: float
+    trunk_is_tuned: bool = False
+
+
+class Sources(Result):
+    """Who or what made the picks. People are counted, not named."""
+
+    imported: dict[str, int]  # by file
+    own: int
+    people: int
+    model: str | None
+
+
+class RewardResult(Validation):
+    labels: int
+    sources: Sources
+
+
+class TuningResult(Result):
+    episodes: int  # that the exported weights have learned from
+    problems: list[str]
+
+
+class Headline(Result):
+    """The tuned model against the untuned one."""
+
+    win_rate: float  # how often one of its replies beats one of the other's; a tie is half a win
+    win_rate_ci: tuple[float, float]
+    judge: str
+    judged: int
+    kl: float
+    prompts: int
+    best_of_four: bool = False  # a run of format 1, whose people picked among two replies of each
+
+
+class TextFigures(Result):
+    words: float
+    repetition: float
+    diversity: float
+    commonest: float
+    complete: float
+
+
+class SamplePair(Result):
+    prompt: str
+    reference: str
+    policy: str
+
+
+class Summaries(Result):
+    """ROUGE and copying, by name."""
+
+    reference: dict[str, float]
+    policy: dict[str, float]
+    first_sentences: dict[str, float]
+    win_rate_against_first_sentences: float | None = None
+
+
+class Evaluation(Headline):
+    """What eval.json holds."""
+
+    policy: TextFigures
+    reference: TextFigures
+    samples: list[SamplePair]
+    summaries: Summaries | None = None
+
+
+class Background(Result):
+    """How a tuned model came about, for its card and its report."""
+
+    chat: bool
+    warm_start: WarmStartResult | None
+    reward: RewardResult | None
+
+
+PhaseName = Literal["collecting", "training", "comparing", "finished", "halted", "failed"]
+
+
+class Phase(Result):
+    name: PhaseName
+    reason: str = ""  # of a halt or a failure
+
+
+class Status(Result):
+    phase: Phase
+    stages: dict[str, Literal["done", "to do", "not needed"]]
+    reasons: dict[str, str]  # why each stage that is to do will run
+    labels: int
+    labels_imported: int
+    labels_total: int
+    labeler: str
+    other_instructions: int  # people's picks that were made under another instruction
+    mixes_instructions: bool
+    rounds_done: int
+    rounds: int
+    version: int | None  # the one in policy/
+    halted: str | None
+    problems: list[str]
+    reward: RewardResult | None
+    eval: Headline | None
+    next: str | None  # a command
+
+
+class Version(Result):
+    """A tuned model that the run has made."""
+
+    number: int
+    is_current: bool
+    made: str  # in ISO 8601
+    settings: dict[str, object]
+    labels: int
+    tuning: TuningResult
+    eval: Headline | None
+    size: int  # the bytes that pruning it alone would free

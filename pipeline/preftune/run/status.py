@@ -1,0 +1,138 @@
+"""Which stages are out of date and why, and the phase that the run is in."""
+
+import shlex
+from typing import Literal
+
+from preftune.data.prompt_sources import require_source
+from preftune.labels.store import IMPORTED, PEOPLE, Selection
+from preftune.results import Phase, PhaseName, Status
+from preftune.run.needs import Stage, Upstream
+from preftune.run.plan import Plan
+from preftune.run.rounds import schedule
+
+COMMANDS: tuple[Stage, ...] = ("sample", "label", "reward", "ppo", "eval")  # each brings what it needs
+PHASES: dict[Stage, PhaseName] = {
+    "prompts": "collecting",
+    "warm_start": "training",
+    "sample": "collecting",
+    "label": "collecting",
+    "reward": "training",
+    "ppo": "training",
+    "eval": "comparing",
+}
+NOT_RUN = "it has not run yet"
+
+
+def outdated(
+    plan: Plan, stage: Literal["prompts", "warm_start", "reward", "eval"], ignoring: Upstream | None = None
+) -> list[str]:
+    """Why a stage's own record no longer stands. Empty if it does."""
+    if stage == "warm_start" and not plan.config.warm_start.epochs:
+        return []
+    if not (record := getattr(plan.records, stage)):
+        return [NOT_RUN]
+    ignoring = Upstream.PICKS if plan.is_closed else ignoring
+    return plan.changes(stage, record.inputs, ignoring) or _damage(plan, record.files)
+
+
+def pending(plan: Plan) -> dict[Stage, str]:
+    """The stages that will run, in order, each with its reasons."""
+    found: dict[Stage, str] = {}
+
+    def note(stage: Stage, reasons: list[str], *after: Stage) -> None:
+        if reasons := reasons or [f"if {name} gives another result" for name in after if name in found][:1]:
+            found[stage] = "; ".join(reasons)
+
+    note("prompts", outdated(plan, "prompts"))
+    if plan.config.warm_start.epochs:
+        note("warm_start", outdated(plan, "warm_start"), "prompts")
+    if plan.config.reward.is_learned:
+        missing = plan.own_labels_due - plan.own_label_count()
+        is_unsampled = missing > 0 and (
+            not plan.store.count_unseen(plan.origin, 1)
+            if plan.by_people
+            else questions_ready(plan) < plan.own_labels_due
+        )
+        # New prompts need new picks from a model, while people's stay in use.
+        if missing > 0 or (not plan.by_people and plan.own_labels_due):
+            note("sample", ["there are too few questions for these settings"] * is_unsampled, "prompts")
+            note(
+                "label",
+                [f"{missing} of {plan.labels_wanted} picks are still to make"] * (missing > 0),
+                "sample",
+            )
+        note("reward", outdated(plan, "reward"), "label", "warm_start", "prompts")
+    note("ppo", _tuning_reasons(plan), "reward", "warm_start", "prompts")
+    note("eval", outdated(plan, "eval"), "ppo")
+    return found
+
+
+def require_prompts(plan: Plan) -> None:
+    source = plan.config.prompts.source
+    if outdated(plan, "prompts") and (source or not plan.imported):
+        require_source(source)
+
+
+def questions_ready(plan: Plan) -> int:
+    """The run's own picks and the questions that could give more, as the store is now."""
+    if plan.by_people:
+        return plan.own_label_count() + plan.store.count_unseen(plan.origin)
+    return plan.own_label_count() + len(plan.store.unanswered(plan.origin, plan.pool))
+
+
+def due_phase(stages: dict[Stage, str]) -> Phase:
+    """Of a run that nothing is working on, given its `pending` stages."""
+    return Phase(name=next((PHASES[stage] for stage in COMMANDS if stage in stages), "finished"))
+
+
+def status(plan: Plan) -> Status:
+    config, store, done, stages = plan.config, plan.store, plan.progress, pending(plan)
+    halt, stored, imported = store.halt_reason(), plan.run.stored_phase, store.count_picks(IMPORTED)
+    # A stored phase cannot know of a file that was edited since, so only the records can say "finished".
+    phase = stored if stored and stages and stored.name != "finished" else due_phase(stages)
+    command = "unhalt" if halt else next((stage for stage in COMMANDS if stage in stages), None)
+    skipped = () if config.reward.is_learned else COMMANDS[:3]
+    rounds = schedule(config, done.course.extra if done else 0)
+    reward, evaluation = plan.records.reward, plan.records.eval
+    return Status(
+        phase=Phase(name="halted", reason=halt) if halt else phase,
+        stages={s: "not needed" if s in skipped else "to do" if s in stages else "done" for s in COMMANDS},
+        reasons={str(stage): reason for stage, reason in stages.items() if reason != NOT_RUN},
+        labels=imported + plan.own_label_count(),
+        labels_imported=imported,
+        labels_total=config.labels.total,
+        labeler=config.labeler.kind,
+        other_instructions=other_instructions(plan),
+        mixes_instructions=config.labels.mix_instructions,
+        rounds_done=sum(each.end <= done.course.end for each in rounds) if done else 0,
+        rounds=len(rounds),
+        version=plan.records.ppo.version if plan.records.ppo else None,
+        halted=halt,
+        problems=done.result.problems if done else [],
+        reward=reward.result if reward and not skipped and not outdated(plan, "reward") else None,
+        eval=evaluation.result if evaluation and "eval" not in stages else None,
+        next=command and f"preftune {command} {shlex.quote(str(plan.run.folder))}",
+    )
+
+
+def other_instructions(plan: Plan) -> int:
+    """How many of people's picks were made under another instruction than today's."""
+    same = Selection(PEOPLE, instruction=plan.config.labeler.wording)
+    return plan.store.count_picks(PEOPLE) - plan.store.count_picks(same) if plan.by_people else 0
+
+
+def _tuning_reasons(plan: Plan) -> list[str]:
+    record, batch = plan.records.ppo, plan.config.ppo.batch
+    if plan.resumable and plan.unfinished and plan.next_round:
+        return [f"it goes on from episode {plan.resumable.course.end * batch}"]
+    if not record:
+        return [NOT_RUN]
+    if not plan.progress:
+        return [*plan.obstacles(record.course), f"it starts again, and version {record.version} is kept"]
+    if plan.scheduled_round:
+        return [f"it goes on from episode {record.course.end * batch}"]
+    return ["new picks get one more round"] if plan.next_round else _damage(plan, record.files)
+
+
+def _damage(plan: Plan, files: dict[str, str]) -> list[str]:
+    return [f"{name} is damaged or gone" for name in plan.run.damaged(files)[:1]]

@@ -1,0 +1,67 @@
+"""A run's picks, in from a file and out to one."""
+
+import sqlite3
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from preftune.data.files import RUN_MARK, replacing
+from preftune.digest import file_digest
+from preftune.errors import PreftuneError, explaining_storage
+from preftune.labels.export import write_picks
+from preftune.labels.formats.ballot import Columns
+from preftune.labels.importing import import_labels
+from preftune.labels.reading import Reading
+from preftune.run.folder import GIVEN, OUTPUTS
+from preftune.run.opening import Run
+from preftune.run.plan import Plan
+
+
+class Exported(NamedTuple):
+    rows: int
+    unused: int  # picks that the store holds and the file does not
+    choiceless: int  # picks that gave no pair, since their candidates are identical
+
+
+def import_picks(
+    run: Run, file: str | Path, columns: Columns | None = None, replace: bool = False
+) -> Reading:
+    """All of them or none, and none twice. With `replace`, they correct other answers to their questions."""
+    with explaining_storage(run.folder):
+        pools = [chosen.pool for chosen in Plan(run).own_selections]
+        reading = import_labels(run.store, Path(file), columns or Columns(), pools, replace)
+        run.settle_phase()
+    return reading
+
+
+def export_picks(
+    run: Run, file: str | Path, pairs: bool = False, everything: bool = False, force: bool = False
+) -> Exported:
+    """The picks in use or, with `everything`, all that were not undone. `force` replaces any other file."""
+    path, store, plan = Path(file), run.store, Plan(run)
+    if any(
+        path.resolve().is_relative_to(run.folder.resolve() / name) for name in (*OUTPUTS, GIVEN, RUN_MARK)
+    ):
+        raise PreftuneError(f"cannot export to {path}: it is one of the run's own files")
+    if not path.parent.is_dir():
+        raise PreftuneError(f"cannot export to {path}: there is no folder {path.parent}")
+    held = store.all_picks()
+    picks, chat = (
+        held if everything else plan.picks,
+        bool(plan.records.prompts and plan.records.prompts.result.chat),
+    )
+    with explaining_storage(path), replacing(path) as partial:
+        rows = write_picks(picks, partial, path.suffix.lower(), pairs, chat)
+        written = file_digest(partial)
+        if (
+            path.exists()
+            and not force
+            and (old := file_digest(path)) != written
+            and not store.has_exported(old)
+        ):
+            raise PreftuneError(f"{path} exists and is not an export of this run: add --force to replace it")
+    with suppress(sqlite3.OperationalError):  # a run that cannot be written to can still be exported
+        store.note_export(written)
+    return Exported(
+        rows, len(held) - len(picks), sum(pairs and len({*pick.candidates}) < 2 for pick in picks)
+    )

@@ -1,0 +1,46 @@
+"""A tuner on disk: all of it in a checkpoint, or only its trained weights and notes in a version."""
+
+import json
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from preftune.console import warn
+from preftune.tuning.tuner import Tuner
+
+
+class Trained(NamedTuple):
+    weights: dict[str, Tensor]
+    notes: dict[str, Any]
+
+
+def save_checkpoint(path: Path, name: str, tuner: Tuner) -> None:
+    with path.open("wb") as file:  # given a path, torch would hide the cause of a failed write
+        torch.save({"inputs": name, "tuner": tuner.state_dict()}, file)
+
+
+def load_checkpoint(path: Path) -> dict[str, Any] | None:
+    """Its name is under "inputs". None if it is gone or damaged."""
+    if not path.exists():
+        return None
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+        warn(f"{path} is damaged, and is not used")
+        return None
+
+
+def save_trained(path: Path, tuner: Tuner) -> None:
+    weights = {name: weight.cpu().contiguous() for name, weight in tuner.trunk_weights().items()}
+    save_file(weights, path, {"notes": json.dumps(tuner.notes())})
+
+
+def load_trained(path: Path) -> Trained:
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return Trained({name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["notes"]))
