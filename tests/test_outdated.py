@@ -193,6 +193,21 @@ def test_an_edit_is_noticed_whatever_the_files_time(project, capsys, file, text,
     assert [version.is_current for version in run.versions()] == [False, True]
 
 
+def test_ppo_alone_refuses_the_reward_of_another_judge(project):
+    (project / "helper.py").write_text("size = lambda text: -len(text)\n")
+    with pytest.raises(PreftuneError, match="no reward model for these settings"):
+        run_stage(Run(project / "run"), "ppo")
+
+
+def test_a_judge_that_is_edited_during_the_run_is_not_credited_with_its_picks(project):
+    edit = f"open({str(project / 'taste.py')!r}, 'w').write({TASTE.replace('return ', 'return -')!r})"
+    (project / "taste.py").write_text(f"def judge(prompt, reply):\n    {edit}\n    return reply.count('e')\n")
+    run_all(run := Run(project / "run"))
+    assert "label" in to_do(run)
+    run_all(run)
+    assert all(len(p.candidates[p.best]) == min(map(len, p.candidates)) for p in Plan(run).picks)
+
+
 def test_other_weights_in_the_same_folder_are_noticed(project):
     save_tiny_model(project / "model", initializer_range=0.05)
     assert Run(project / "run").status().reasons["prompts"] == "model changed"
@@ -272,6 +287,7 @@ def test_a_discarded_checkpoint_is_never_resumed(make_run):
 
 def test_fewer_episodes_than_were_tuned_are_announced_and_the_work_is_kept(make_run, capsys):
     stop_at(make_run(ppo__episodes=160, ppo__checkpoint_seconds=0), 3)
+    assert "below the 96 that were tuned" in make_run(ppo__episodes=64).status().reasons["ppo"]
     run_all(run := make_run(ppo__episodes=64))
     assert (
         "(ppo.episodes is below the 96 that were tuned). It is kept as version 1" in capsys.readouterr().err

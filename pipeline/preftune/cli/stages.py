@@ -37,7 +37,7 @@ def run(config: ConfigName, folder: NewFolder, overrides: Overrides = None) -> N
 def init(config: ConfigName, folder: NewFolder, overrides: Overrides = None) -> None:
     """Make a run's folder, or change its settings, and run nothing."""
     now = Run.create(config, folder, parse_overrides(overrides or [])).status()
-    for stage, reason in now.reasons.items() if now.version else ():
+    for stage, reason in now.reasons.items() if now.version or now.labels else ():
         say(f"Will run {stage}: {reason}")
     if now.other_instructions:
         say(describe_other_instructions(now.other_instructions, now.mixes_instructions))

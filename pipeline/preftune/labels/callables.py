@@ -14,6 +14,7 @@ from typing import Any
 from preftune.digest import digest
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+MAX_DEPTH = 100
 ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -27,17 +28,17 @@ class _Describer:
     def __init__(self) -> None:
         self.seen: dict[int, object] = {}  # the values too, so that no id is used again
 
-    def describe(self, value: Any) -> object:
+    def describe(self, value: Any, depth: int = 0) -> object:
         if value is None or isinstance(value, str | bytes | int | float | complex):
             return repr(value)
         if isinstance(value, tuple):
-            return list(map(self.describe, value))
+            return [self.describe(item, depth + 1) for item in value]
         if isinstance(value, Set):
             return sorted(digest(_Describer().describe(item)) for item in value)
-        if id(value) in self.seen:
+        if id(value) in self.seen or depth > MAX_DEPTH:
             return "again"
         self.seen[id(value)] = value
-        return self.describe(self._parts(value))
+        return self.describe(self._parts(value), depth + 1)
 
     def _parts(self, value: Any) -> object:
         match value:
@@ -68,12 +69,12 @@ class _Describer:
 
 
 def _function_parts(function: FunctionType) -> object:
+    if _is_library(function):
+        return function.__module__, function.__qualname__, getattr(function, "__wrapped__", None)
     cells = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not yet assigned
             cells.append(cell.cell_contents)
-    if _is_library(function):
-        return function.__module__, function.__qualname__, getattr(function, "__wrapped__", None)
     named = {name: function.__globals__.get(name) for name in sorted(_global_names(function.__code__))}
     return function.__code__, function.__defaults__, function.__kwdefaults__, cells, named
 
@@ -94,7 +95,8 @@ def _object_parts(value: Any) -> object:
     if not _is_library(kind):
         return kind, members, [getattr(value, slot, None) for slot in getattr(kind, "__slots__", ())]
     # A library's object is full of state that changes by itself. Only what it wraps is followed.
-    return ADDRESS.sub("", repr(value)), getattr(value, "__wrapped__", None), members.get("model")
+    wrapped = [getattr(value, name, None) for name in ("__wrapped__", "__self__")]
+    return ADDRESS.sub("", repr(value)), wrapped, members.get("model")
 
 
 def _is_library(value: Any) -> bool:

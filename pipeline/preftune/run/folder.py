@@ -92,6 +92,7 @@ class RunFolder:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty folder, laid out like the run's. Nothing in it counts until `commit`."""
+        self._finish_commit()
         scratch = self.folder / SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)
         (scratch / "new").mkdir(parents=True)

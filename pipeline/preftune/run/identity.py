@@ -1,6 +1,8 @@
 """Digests of what settings name: prompt files, local models and functions."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from preftune.config import CALLABLE
@@ -21,10 +23,11 @@ class Hasher:
     """Reads a large file again only if the system says that it was touched. That saves time and decides
     nothing: a file that was only touched gets the same digest."""
 
-    def __init__(self, cache: Path) -> None:
-        self.cache, self.known = cache, dict[str, str]()
+    def __init__(self, notes: Path) -> None:
+        self.notes, self.known = notes, dict[str, str]()
+        self._setting: Callable[[str, str], str | None] = self._read_setting
         with suppress(PreftuneError):
-            self.known = read_json(cache)
+            self.known = read_json(notes)
 
     def file(self, path: Path) -> str:
         if (stat := path.stat()).st_size < CACHED_BYTES:
@@ -33,7 +36,7 @@ class Hasher:
         if key not in self.known:
             self.known = dict([*self.known.items(), (key, file_digest(path))][-CACHED_FILES:])
             with suppress(OSError):  # a run that cannot be written to can still be read
-                write_json(self.cache, self.known)
+                write_json(self.notes, self.known)
         return self.known[key]
 
     def matches(self, path: Path, expected: str) -> bool:
@@ -52,6 +55,18 @@ class Hasher:
 
     def setting(self, key: str, value: str) -> str | None:
         """What one of `CONTENT_KEYS` stands for. None if its files are not there."""
+        return self._setting(key, value)
+
+    @contextmanager
+    def holding_still(self) -> Iterator[None]:
+        """A judge that is edited while the run works must not be credited with the loaded one's picks."""
+        self._setting = cache(self._read_setting)
+        try:
+            yield
+        finally:
+            self._setting = self._read_setting
+
+    def _read_setting(self, key: str, value: str) -> str | None:
         if key in FUNCTION_KEYS:
             return value.partition(":")[0] if value.startswith(CALLABLE) else function_digest(value)
         if key in MODEL_KEYS:

@@ -1,7 +1,9 @@
 """A run as it stands at one moment: each stage's inputs, the picks in use, and how far tuning has come."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 
 from preftune.config import flatten
 from preftune.digest import digest
@@ -192,15 +194,8 @@ class Plan:
             reasons.append(f"ppo.episodes is below the {reached * config.ppo.batch} that were tuned")
         if basis.batches and basis.own > config.labels.total:
             reasons.append(f"labels.total is below the {basis.own} picks that it learned from")
-        return reasons or self.withdrawals(basis)
-
-    def withdrawals(self, basis: Basis) -> list[str]:
-        """Empty unless too many of these picks have been undone, corrected, left out or lost."""
-        then = Counter(basis.keys.split())
         made = (pick.key for batch in basis.batches for pick in self.store.picks(Selection(*batch)))
-        gone = (then - Counter(self._lasting_keys) - Counter(made)).total()
-        message = f"{gone} of the {then.total()} picks that it learned from are gone or left out"
-        return [message] if gone > WITHDRAWN_SHARE * then.total() else []
+        return reasons or withdrawals(basis, chain(self._lasting_keys, made))
 
     @cached_property
     def closing(self) -> str:
@@ -254,3 +249,11 @@ class Plan:
         if reward.basis.keys == course.basis.keys:
             return None
         return Round(course.end + length, course.extra + length, self.config.labels.total)
+
+
+def withdrawals(basis: Basis, keys: Iterable[str]) -> list[str]:
+    """Empty unless too many of its picks are not among `keys`: undone, corrected, left out or lost."""
+    then = Counter(basis.keys.split())
+    gone = (then - Counter(keys)).total()
+    message = f"{gone} of the {then.total()} picks that it learned from are gone or left out"
+    return [message] if gone > WITHDRAWN_SHARE * then.total() else []

@@ -125,6 +125,8 @@ def _tuning_reasons(plan: Plan) -> list[str]:
     record, batch = plan.records.ppo, plan.config.ppo.batch
     if plan.resumable and plan.unfinished and plan.next_round:
         return [f"it goes on from episode {plan.resumable.course.end * batch}"]
+    if plan.unfinished and plan.next_round and (reasons := plan.obstacles(plan.unfinished.course)):
+        return [*reasons, "the unfinished tuning is kept as a version"]
     if not record:
         return [NOT_RUN]
     if not plan.progress:

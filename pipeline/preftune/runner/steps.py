@@ -18,7 +18,7 @@ from preftune.reward.classifier import load_scorer
 from preftune.run.needs import Stage, Upstream
 from preftune.run.opening import Run
 from preftune.run.paths import FUNCTION_KEYS
-from preftune.run.plan import Plan
+from preftune.run.plan import Plan, withdrawals
 from preftune.run.state import Record, RewardRecord, SplitDigests
 from preftune.run.status import PHASES, outdated, pending, questions_ready, require_prompts
 from preftune.runner import models
@@ -57,7 +57,7 @@ class Runner:
     @contextmanager
     def working(self) -> Iterator[None]:
         run = self.run
-        with explaining_storage(run.folder), run.locked():
+        with explaining_storage(run.folder), run.locked(), run.hasher.holding_still():
             run.reload()
             try:
                 yield
@@ -77,10 +77,8 @@ class Runner:
                 split = split_prompts(run.config, inputs[Upstream.HELD_OUT_COUNT], imported, asked, earlier)
                 with run.scratch() as out:
                     write_json(out / "prompts.json", split.model_dump())
-                    files = run.hasher.tree(out)
-                    self._commit(
-                        plan, prompts=Record(inputs=inputs, files=files, result=SplitDigests.of(split))
-                    )
+                    record = Record(inputs=inputs, files=run.hasher.tree(out), result=SplitDigests.of(split))
+                    self._commit(plan, prompts=record)
 
     def prepare(self) -> dict[Stage, str]:
         """The quick steps that decide what else is due. Returns that, with the reasons."""
@@ -100,10 +98,8 @@ class Runner:
         if outdated(plan, "warm_start"):
             with self._stage("warm_start"), run.scratch() as out:
                 result = warm_start(run.config, run.prompts, out / "warm")
-                files = run.hasher.tree(out)
-                self._commit(
-                    plan, warm_start=Record(inputs=plan.inputs("warm_start"), files=files, result=result)
-                )
+                record = Record(inputs=plan.inputs("warm_start"), files=run.hasher.tree(out), result=result)
+                self._commit(plan, warm_start=record)
 
     def sample(self) -> None:
         plan = Plan(self.run)
@@ -118,13 +114,8 @@ class Runner:
             with self._stage("label"):
                 if self.judge:
                     self.sample()
-                    label(
-                        run.config,
-                        self.judge,
-                        run.store,
-                        Task(plan.origin, plan.pool, plan.own_labels_due),
-                        done,
-                    )
+                    task = Task(plan.origin, plan.pool, plan.own_labels_due)
+                    label(run.config, self.judge, run.store, task, done)
                 else:
                     with self.people:
                         self.people.collect(*self.people_task(plan))
@@ -146,10 +137,8 @@ class Runner:
             result = fit_reward(
                 config, split, picks, _sources(plan), out / "reward", run.store.require_not_halted
             )
-            files = run.hasher.tree(out)
-            self._commit(
-                plan, reward=RewardRecord(inputs=inputs, files=files, result=result, basis=plan.basis)
-            )
+            record = RewardRecord(inputs=inputs, files=run.hasher.tree(out), result=result, basis=plan.basis)
+            self._commit(plan, reward=record)
 
     def ppo(self) -> None:
         """The next round. With `labels.rounds = 1`, that is all of it."""
@@ -160,7 +149,7 @@ class Runner:
             again = f"run `preftune reward {run.folder}`"
             # Picks that came in since do not spoil a reward model. Any other change does.
             reasons, record = outdated(plan, "reward", ignoring=Upstream.PICKS), plan.records.reward
-            if reasons := reasons or (plan.withdrawals(record.basis) if record else []):
+            if reasons := reasons or (withdrawals(record.basis, plan.basis.keys.split()) if record else []):
                 raise PreftuneError(f"there is no reward model for these settings ({reasons[0]}): {again}")
             if outdated(plan, "reward"):
                 warn(f"the picks have changed. To use them, {again}")
@@ -213,7 +202,8 @@ class Runner:
         run, settings = self.run, self.run.saved.settings
         used = {key: settings[key] for key in FUNCTION_KEYS if settings[key] in run.functions}
         if left := {key: (name, callable_digest(run.functions[name])) for key, name in used.items()}:
-            run.commit(run.state.but(left=left))
+            with run.scratch():
+                run.commit(run.state.but(left=left))
 
 
 def _sources(plan: Plan) -> Sources:
