@@ -1,6 +1,7 @@
 """Tiny random models with a tokenizer of their own, so that no test downloads anything."""
 
 import json
+import os
 import sys
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -16,6 +17,10 @@ from preftune.cli.main import main
 from preftune.data.prompt_sources import SHIPPED
 from preftune.labels.store import Question, Store
 from preftune.runner.people import People
+
+# The models are too small for a second thread to help, and the tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.08}
 TEMPLATE = (

@@ -6,12 +6,13 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from conftest import metrics, stop_at, to_do, weights
 from torch.testing import assert_close
 
-from preftune import PreftuneError, Run, run_all, run_stage
+from preftune import PreftuneError, Run, export_picks, run_all, run_stage
 from preftune.run import folder as run_folder
 from preftune.tuning.tuner import Tuner
 
@@ -54,6 +55,17 @@ def test_a_full_disk_loses_nothing(make_run, change, size):
     assert run.status().phase.name == "failed"
     run_all(run)
     assert (run.status().phase.name, len(run.versions())) == ("finished", 2)
+
+
+def test_picks_can_be_exported_from_a_full_disk(make_run, monkeypatch, tmp_path):
+    run_stage(run := make_run(), "label")
+    run.store.close()
+    with monkeypatch.context() as patch, room_for(20_000):
+        patch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=0, total=10**9))
+        run = Run(run.folder)
+        assert export_picks(run, tmp_path / "picks.jsonl").rows == 16
+    run.store.halt("a", "there is room again")
+    assert run.status().phase.name == "halted"
 
 
 @pytest.mark.parametrize("moves", [0, 3])

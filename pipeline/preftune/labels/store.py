@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 import sqlite3
 import threading
 import time
@@ -22,6 +23,7 @@ FROM_VERSION_1 = (
     "ALTER TABLE answers ADD COLUMN instruction TEXT COLLATE NOCASE",
     "DROP INDEX picks",
 )
+LOG_BYTES = 1 << 16  # the least room that SQLite's log needs
 PEOPLE = "people"  # the pool of people's picks for training
 KNOWN = "known"  # the pool of their answers to questions with known answers
 IMPORTED = "imported"  # the pool of imported picks, and the origin of their questions
@@ -73,9 +75,9 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.RLock()
-        address = path.resolve().as_uri()
-        if not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists():
-            address += "?immutable=1"  # or SQLite would need to make its log, even to read
+        # SQLite needs to make its log even to read, unless it is told that the file cannot change.
+        self._is_frozen = not _is_writable(path.parent) and not Path(f"{path}-wal").exists()
+        address = path.resolve().as_uri() + "?immutable=1" * self._is_frozen
         try:
             self._db = sqlite3.connect(
                 address, timeout=60, isolation_level=None, check_same_thread=False, uri=True
@@ -87,8 +89,10 @@ class Store:
             raise PreftuneError(f"cannot open {path}: {error}") from None
         self._file = path.stat()
 
-    def is_gone(self) -> bool:
-        """Whether its file has been deleted, emptied or replaced since it was opened."""
+    def needs_reopening(self) -> bool:
+        """Whether its file has been deleted, emptied or replaced, or has become writable."""
+        if self._is_frozen:
+            return _is_writable(self.path.parent)
         now = self.path.stat() if self.path.exists() else None
         return not (now and now.st_size and os.path.samestat(now, self._file))
 
@@ -250,6 +254,11 @@ class Store:
         """Random, and fixed at first use."""
         self.rows("INSERT OR IGNORE INTO settings VALUES ('id', ?)", [secrets.token_hex(32)])
         return self.value("SELECT value FROM settings WHERE key = 'id'")
+
+
+def _is_writable(folder: Path) -> bool:
+    usage = shutil.disk_usage(folder)  # all zeros, on some mounts
+    return os.access(folder, os.W_OK) and usage.free >= min(LOG_BYTES, usage.total)
 
 
 def _pick(prompt: str, candidates: str, best: int, marked: str) -> Pick:

@@ -37,7 +37,7 @@ class RunFolder:
 
     @property
     def store(self) -> Store:
-        if not self._store or self._store.is_gone():
+        if not self._store or self._store.needs_reopening():
             if self._store:
                 self._store.close()
             self._store = Store(self.folder / RUN_MARK)

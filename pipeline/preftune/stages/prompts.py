@@ -36,11 +36,11 @@ def split_prompts(
     labeled = among({*asked.values(), *(text_key(prompt, settings) for prompt in asked)})
     with_imports = labeled | among({text_key(prompt, settings) for prompt in imported})
     fewest = min(wanted, max(1, len(keys) // IMPORTED_SHARE))
-    labeled, count = (with_imports, wanted) if len(keys) - len(with_imports) >= fewest else (labeled, fewest)
-    is_raised = earlier and wanted > earlier.wanted
-    sides = divide(
-        keys, labeled, count if imported else wanted, earlier.cuts if earlier and not is_raised else None
-    )
+    if len(keys) - len(with_imports) >= fewest:
+        labeled, count = with_imports, wanted
+    else:
+        count = fewest if imported else wanted
+    sides = divide(keys, labeled, count, earlier.cuts if earlier and wanted == earlier.wanted else None)
     if len(sides.held_out) < wanted:
         warn(f"only {len(sides.held_out)} prompts are held out, not eval.prompts = {wanted}")
     say(
