@@ -29,7 +29,7 @@ class Run(RunFolder):
         super().__init__(folder)
         self.functions: dict[str, Function] = {}  # the callables that its settings stand for
         with explaining_storage(folder):
-            if not self._exists():
+            if not self._open():
                 raise PreftuneError(
                     f"{folder} is not a run: make one with `preftune init CONFIG --dir {folder}`"
                 )
@@ -93,8 +93,8 @@ class Run(RunFolder):
                 say(describe_change(key, before[key], value))
         return self._moved(state)
 
-    def _exists(self) -> bool:
-        """Also brings the folder up to date."""
+    def _open(self) -> bool:
+        """Brings the folder up to date. False if it is no run."""
         self.recover()
         if not (self.folder / STATE).is_file():
             if not ((self.folder / CONFIG).is_file() and (self.folder / RUN_MARK).is_file()):
@@ -112,10 +112,13 @@ class Run(RunFolder):
         except PreftuneError as error:
             raise PreftuneError(f"{error}. If you delete it, a run rebuilds it from its versions") from None
         if not isinstance(state, dict) or not isinstance(state.get("preftune_format"), int):
-            raise PreftuneError(
-                f"{self.folder} is not a run, and its {STATE} is in the way: choose another folder"
-            )
+            raise self._in_the_way(STATE)
         return state["preftune_format"]
+
+    def _in_the_way(self, name: str) -> PreftuneError:
+        return PreftuneError(
+            f"{self.folder} is not a run, and its {name} is in the way: choose another folder"
+        )
 
     def _saved_settings(self) -> Settings:
         settings = recipes.read_settings(self.folder / CONFIG)
@@ -129,18 +132,14 @@ class Run(RunFolder):
         return state.but(home=str(now), given=paths.relocated(state.given, before, now))
 
     def _configure(self, config: str | Path | Mapping[str, Any], overrides: Settings) -> None:
-        is_new = not self._exists()
+        is_new = not self._open()
         if isinstance(config, Mapping):
             source, given = UNNAMED, recipes.from_python(config)
         else:
             source, given = recipes.read_config(config)
         overrides = take_objects(given) | take_objects(overrides) | overrides
-        if is_new:
-            for name in OUTPUTS:
-                if (self.folder / name).exists():
-                    raise PreftuneError(
-                        f"{self.folder} is not a run, and its {name} is in the way: choose another folder"
-                    )
+        if is_new and (taken := [name for name in OUTPUTS if (self.folder / name).exists()]):
+            raise self._in_the_way(taken[0])
         state = State(home=str(self.folder.resolve())) if is_new else self._moved(self.state)
         saved = self._saved_settings() if (self.folder / CONFIG).exists() else {}
         settings = (_merged(saved, state, source, given) if saved else given) | overrides

@@ -47,20 +47,12 @@ def pending(plan: Plan) -> dict[Stage, str]:
     if plan.config.warm_start.epochs:
         note("warm_start", outdated(plan, "warm_start"), "prompts")
     if plan.config.reward.is_learned:
-        missing = plan.own_labels_due - plan.own_label_count()
-        is_unsampled = missing > 0 and (
-            not plan.store.count_unseen(plan.origin, 1)
-            if plan.by_people
-            else questions_ready(plan) < plan.own_labels_due
-        )
-        # New prompts need new picks from a model, while people's stay in use.
-        if missing > 0 or (not plan.by_people and plan.own_labels_due):
-            note("sample", ["there are too few questions for these settings"] * is_unsampled, "prompts")
-            note(
-                "label",
-                [f"{missing} of {plan.labels_wanted} picks are still to make"] * (missing > 0),
-                "sample",
-            )
+        if (missing := plan.own_labels_due - plan.own_label_count()) > 0:
+            note("sample", [] if _has_questions(plan) else ["it has too few questions"], "prompts")
+            note("label", [f"{missing} of {plan.labels_wanted} picks are still to make"])
+        elif plan.own_labels_due and not plan.by_people:  # people's picks outlive their prompts
+            note("sample", [], "prompts")
+            note("label", [], "prompts")
         note("reward", outdated(plan, "reward"), "label", "warm_start", "prompts")
     note("ppo", _tuning_reasons(plan), "reward", "warm_start", "prompts")
     note("eval", outdated(plan, "eval"), "ppo")
@@ -119,6 +111,13 @@ def other_instructions(plan: Plan) -> int:
     """How many of people's picks were made under another instruction than today's."""
     same = Selection(PEOPLE, instruction=plan.config.labeler.wording)
     return plan.store.count_picks(PEOPLE) - plan.store.count_picks(same) if plan.by_people else 0
+
+
+def _has_questions(plan: Plan) -> bool:
+    """People can start with one, since more are sampled while they answer."""
+    if plan.by_people:
+        return plan.store.count_unseen(plan.origin, 1) > 0
+    return questions_ready(plan) >= plan.own_labels_due
 
 
 def _tuning_reasons(plan: Plan) -> list[str]:

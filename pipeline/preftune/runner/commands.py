@@ -56,10 +56,11 @@ def run_stage(run: Run, stage: str, port: int | None = None) -> None:
 def serve(run: Run, port: int | None = None) -> None:
     """Keeps the app open for people until Ctrl-C. Other stages can run meanwhile."""
     runner, plan = Runner(run, port), Plan(run)
-    if (
-        outdated(plan, "prompts")
-        or outdated(plan, "warm_start")
-        or not plan.store.count_questions(plan.origin)
+    # Without the lock if all is ready, since another process may be training.
+    is_ready = not outdated(plan, "prompts") and not outdated(plan, "warm_start")
+    if not (
+        is_ready
+        and (plan.records.reward or plan.own_label_count() or plan.store.count_questions(plan.origin))
     ):
         with runner.working():
             _prepare_for(runner, "label")
