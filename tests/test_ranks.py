@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from preftune import run_all, run_stage
 from preftune.run.plan import Plan
 
+pytestmark = pytest.mark.xdist_group("ranks")  # they share a port
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 # On the second rank, it fails once it has been called often enough.
 FAILING = """
