@@ -6,6 +6,7 @@ that was on screen, and sending it twice stores it once.
 
 import json
 import random
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from preftune.labels.store import KNOWN, PEOPLE, Selection, Store
 Outcome = Literal["pick", "skip", "all_bad", "flag"]
 PACE_PICKS = 50
 LONGEST_PAUSE = 120  # seconds; a longer gap between picks is a break
+MAX_REPLY = 10_000  # characters
 
 # Picks and live holds both use up a question's places.
 _HAS_ROOM = """q.verdicts < q.wanted AND q.verdicts + (
@@ -33,11 +35,11 @@ _IS_NEW = """q.id NOT IN flagged AND NOT EXISTS (
 
 
 class BadAnswer(ValueError):
-    """An answer that fits no question that was handed out."""
+    """An answer that fits no question that was handed out, or a reply that cannot be stored."""
 
 
 class Task(NamedTuple):
-    """Collect picks into `pool`, on the questions of `origin`, until it has `total` that count."""
+    """Collect answers into `pool`, on the questions of `origin`, until it has `total` that count."""
 
     origin: str
     pool: str
@@ -56,12 +58,21 @@ class Showing(NamedTuple):
     ticket: str
     prompt: str
     cards: list[str]
+    cut: list[bool]  # whether each card hit the token limit
 
 
 class Progress(NamedTuple):
-    picks: int
+    picks: int  # with the answers of "all bad" that count
     total: int
     seconds_left: float | None
+
+
+class _Issued(NamedTuple):
+    pool: str
+    prompt: str
+    candidates: list[str]
+    cut: list[int]
+    order: list[int]  # the candidate on each card
 
 
 @dataclass
@@ -94,26 +105,39 @@ class Desk:
     def answer(self, ticket: str, outcome: Outcome, card: int | None = None, note: str = "") -> bool:
         """False if the ticket was answered before: the first answer stands, even after it is undone."""
         with self.store.transaction():
-            rows = self.store.rows("SELECT shown_order, outcome FROM answers WHERE ticket = ?", [ticket])
-            if not rows:
-                raise BadAnswer("this question is not from this run")
-            order, earlier = json.loads(rows[0][0]), rows[0][1]
+            order = self._issued(ticket).order
             if outcome == "pick" and card not in range(len(order)):
                 raise BadAnswer(f"a pick needs a card from 0 to {len(order) - 1}")
-            if earlier is None:
-                self.store.rows(
-                    "UPDATE answers SET outcome = ?1, best = ?2, note = ?3, answered_at = ?4,"
-                    " seconds = ?4 - shown_at WHERE ticket = ?5",
-                    [outcome, order[card] if outcome == "pick" else None, note or None, self.clock(), ticket],
-                )
-            return earlier is None
+            best = order[card] if outcome == "pick" and card is not None else None
+            return self._record(ticket, outcome, best, note=note or None)
+
+    def write(self, ticket: str, text: str) -> bool:
+        """Answer with a reply of the person's own. One that repeats a card is a pick of that card."""
+        text = _tidy(text)
+        with self.store.transaction():
+            issued = self._issued(ticket)
+            if issued.pool not in (PEOPLE, KNOWN):
+                raise BadAnswer("a blind comparison takes no written reply")
+            if not text:
+                raise BadAnswer("the reply is empty")
+            if len(text) > MAX_REPLY:
+                raise BadAnswer(f"the reply has {len(text):,} characters, and the limit is {MAX_REPLY:,}")
+            if re.search("[\0\ud800-\udfff]", text):
+                raise BadAnswer("the reply holds a broken character")
+            if same := [index for index in issued.order if _tidy(issued.candidates[index]) == text]:
+                return self._record(ticket, "pick", same[0])
+            return self._record(ticket, "pick", len(issued.candidates), written=text)
+
+    def draft(self, ticket: str) -> str:
+        """The reply that was undone to bring this showing back, if there was one."""
+        return self.store.value("SELECT draft FROM answers WHERE ticket = ?", [ticket]) or ""
 
     def undo(self, ticket: str) -> None:
         """Set an answer aside, and show its question again in the same order under a new ticket."""
         with self.store.transaction():
             undone = self.store.rows(
                 "UPDATE answers SET undone_at = ? WHERE ticket = ? AND outcome NOT NULL AND undone_at IS NULL"
-                " RETURNING question, pool, labeler, shown_order",
+                " RETURNING question, pool, labeler, shown_order, coalesce(written, '')",
                 [self.clock(), ticket],
             )
             for row in undone:
@@ -137,10 +161,11 @@ class Desk:
         """The time left follows the whole team's recent pace."""
         if (task := self.task) is None:
             return None
-        picks = self.store.count_picks(task.counted)
+        picks = self.store.count_answers(task.counted)
         times = self.store.rows(
             "SELECT answered_at FROM answers INDEXED BY by_time"
-            " WHERE pool = ? AND outcome = 'pick' ORDER BY answered_at DESC LIMIT ?",
+            f" WHERE pool = ? AND (outcome = 'pick' OR outcome = 'all_bad' AND pool = '{PEOPLE}')"
+            " ORDER BY answered_at DESC LIMIT ?",
             [task.pool, PACE_PICKS],
         )
         gaps = [gap for (later,), (earlier,) in pairwise(times) if (gap := later - earlier) < LONGEST_PAUSE]
@@ -152,12 +177,17 @@ class Desk:
         return bool(self.task and self.store.value(sql, [self.task.pool, self.clock() - seconds]))
 
     def _pending(self, terms: dict[str, object], now: float) -> str | None:
-        """A lapsed hold is renewed, unless others have taken the question meanwhile."""
+        """A lapsed hold is renewed, unless others have taken the question and no text would be lost.
+
+        An undone question comes back even if the task has moved on to another origin.
+        """
         ticket = self.store.value(
             "SELECT ticket FROM answers AS a INDEXED BY by_labeler JOIN questions AS q ON q.id = a.question"
             f" WHERE labeler = :labeler AND pool IN (:pool, '{KNOWN}') AND answered_at IS NULL"
-            " AND undone_at IS NULL AND q.origin IN (:origin, :known) AND q.id NOT IN flagged"
-            f" AND (shown_at > :stale OR q.purpose = 'known' OR {_HAS_ROOM}) ORDER BY a.id DESC LIMIT 1",
+            " AND undone_at IS NULL AND q.id NOT IN flagged"
+            " AND (q.origin IN (:origin, :known) OR pool = :pool AND draft NOT NULL)"
+            f" AND (shown_at > :stale OR q.purpose = 'known' OR draft != '' OR {_HAS_ROOM})"
+            " ORDER BY a.id DESC LIMIT 1",
             terms,
         )
         self.store.rows(
@@ -167,7 +197,7 @@ class Desk:
         return ticket
 
     def _hand_out(self, task: Task, labeler: str, terms: dict[str, object]) -> str | None:
-        if self.store.count_picks(task.counted) >= task.total:
+        if self.store.count_answers(task.counted) >= task.total:
             return None
         offers = [(task.pool, f"q.origin = :origin AND {_HAS_ROOM}")]
         if terms["known"] and self._known_is_due(labeler):
@@ -186,20 +216,47 @@ class Desk:
         known, others = (self.store.value(sql, [labeler, pool]) for pool in (KNOWN, PEOPLE))
         return known + random.SystemRandom().random() < self.known_share * (known + others + 1)
 
-    def _issue(self, question: int, pool: str, labeler: str, order: str) -> str:
+    def _issue(self, question: int, pool: str, labeler: str, order: str, draft: str | None = None) -> str:
         ticket = secrets.token_urlsafe(16)
         self.store.rows(
-            "INSERT INTO answers (question, pool, labeler, labeler_kind, ticket, shown_order, shown_at)"
-            " VALUES (?, ?, ?, 'human', ?, ?, ?)",
-            [question, pool, labeler, ticket, order, self.clock()],
+            "INSERT INTO answers (question, pool, labeler, labeler_kind, ticket, shown_order, shown_at,"
+            " draft) VALUES (?, ?, ?, 'human', ?, ?, ?, ?)",
+            [question, pool, labeler, ticket, order, self.clock(), draft],
         )
         return ticket
 
-    def _showing(self, ticket: str) -> Showing:
-        ((prompt, texts, order),) = self.store.rows(
-            "SELECT prompt, candidates, shown_order FROM answers JOIN questions ON questions.id = question"
-            " WHERE ticket = ?",
+    def _issued(self, ticket: str) -> _Issued:
+        rows = self.store.rows(
+            "SELECT pool, prompt, candidates, cut, shown_order"
+            " FROM answers JOIN questions ON questions.id = question WHERE ticket = ?",
             [ticket],
         )
-        candidates = json.loads(texts)
-        return Showing(ticket, as_text(prompt), [candidates[index] for index in json.loads(order)])
+        if not rows:
+            raise BadAnswer("this question is not from this run")
+        pool, prompt, *lists = rows[0]
+        return _Issued(pool, prompt, *map(json.loads, lists))
+
+    def _record(
+        self,
+        ticket: str,
+        outcome: Outcome,
+        best: int | None,
+        note: str | None = None,
+        written: str | None = None,
+    ) -> bool:
+        return bool(
+            self.store.rows(
+                "UPDATE answers SET outcome = ?1, best = ?2, note = ?3, written = ?4, answered_at = ?5,"
+                " seconds = ?5 - shown_at WHERE ticket = ?6 AND outcome IS NULL RETURNING id",
+                [outcome, best, note, written, self.clock(), ticket],
+            )
+        )
+
+    def _showing(self, ticket: str) -> Showing:
+        _, prompt, candidates, cut, order = self._issued(ticket)
+        cards = [candidates[index] for index in order]
+        return Showing(ticket, as_text(prompt), cards, [index in cut for index in order])
+
+
+def _tidy(text: str) -> str:
+    return re.sub("\r\n?", "\n", text).strip()

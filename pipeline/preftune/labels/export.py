@@ -35,13 +35,13 @@ def _exact_messages(prompt: str) -> list[dict[str, str]]:
 
 
 def _whole(picks: Sequence[Pick]) -> Rows:
-    return [{"prompt": p, "candidates": c, "best": b} for p, c, b, _ in picks]
+    return [{"prompt": p, "candidates": c, "best": b} for p, c, b, *_ in picks]
 
 
 def _pairs(picks: Sequence[Pick]) -> Rows:
     return [
         {"prompt": prompt, "chosen": candidates[best], "rejected": other}
-        for prompt, candidates, best, _ in picks
+        for prompt, candidates, best, *_ in picks
         for other in dict.fromkeys(candidates)
         if other != candidates[best]
     ]

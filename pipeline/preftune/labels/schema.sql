@@ -11,6 +11,7 @@ CREATE TABLE IF NOT EXISTS questions (
     wanted INTEGER NOT NULL,    -- how many people should answer it
     verdicts INTEGER NOT NULL DEFAULT 0,  -- how many have, kept by the trigger below
     text_key TEXT,              -- of the prompt's own text, before it was trimmed and framed
+    cut TEXT NOT NULL DEFAULT '[]',  -- JSON list of indices: the candidates that hit the token limit
     UNIQUE (origin, position)
 );
 CREATE INDEX IF NOT EXISTS open_questions ON questions (origin, id) WHERE verdicts < wanted;
@@ -31,13 +32,17 @@ CREATE TABLE IF NOT EXISTS answers (
     answered_at REAL,
     seconds REAL,
     undone_at REAL,
-    instruction TEXT COLLATE NOCASE  -- what the person was asked to do
+    instruction TEXT COLLATE NOCASE,  -- what the person was asked to do
+    written TEXT,               -- the person's own reply: a pick of one more candidate, after the question's
+    draft TEXT                  -- on a showing that an undo brought back: the reply that was undone, or ''
 );
 CREATE UNIQUE INDEX IF NOT EXISTS one_answer_each ON answers (question, labeler, pool) WHERE undone_at IS NULL;
 CREATE INDEX IF NOT EXISTS by_labeler ON answers (labeler, pool, answered_at) WHERE undone_at IS NULL;
 CREATE INDEX IF NOT EXISTS by_time ON answers (pool, answered_at);
 CREATE INDEX IF NOT EXISTS picks ON answers (pool, labeler, question, outcome, undone_at, instruction)
     WHERE outcome = 'pick' AND undone_at IS NULL;
+CREATE INDEX IF NOT EXISTS rejections ON answers (pool, labeler, question, outcome, undone_at, instruction)
+    WHERE outcome = 'all_bad' AND undone_at IS NULL;
 CREATE INDEX IF NOT EXISTS flags ON answers (question) WHERE outcome = 'flag' AND undone_at IS NULL;
 
 CREATE TRIGGER IF NOT EXISTS count_verdicts AFTER UPDATE OF outcome, undone_at ON answers BEGIN
@@ -56,3 +61,7 @@ CREATE VIEW IF NOT EXISTS flagged AS SELECT question FROM answers WHERE outcome 
 CREATE VIEW IF NOT EXISTS usable AS
     SELECT * FROM answers
     WHERE outcome = 'pick' AND undone_at IS NULL AND labeler NOT IN excluded AND question NOT IN flagged;
+
+CREATE VIEW IF NOT EXISTS usable_rejections AS
+    SELECT * FROM answers
+    WHERE outcome = 'all_bad' AND undone_at IS NULL AND labeler NOT IN excluded AND question NOT IN flagged;

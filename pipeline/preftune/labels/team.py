@@ -48,7 +48,7 @@ def add_known_questions(store: Store, path: Path) -> str:
     """From any file that `preftune import` reads without options. Returns their origin."""
     questions = []
     for position, label in enumerate(read_labels(path, Columns()).labels):
-        prompt, candidates, best, _ = label.pick
+        prompt, candidates, best, *_ = label.pick
         if len(candidates) > MAX_CARDS:
             raise PreftuneError(f"{path} row {label.row} has more than {MAX_CARDS} candidates")
         right = [index for index, text in enumerate(candidates) if text == candidates[best]]
