@@ -38,7 +38,7 @@ class App:
         self.port, self.requests = 0, []
         stack.enter_context(self.server)
 
-    def start(self, questions=None, logins=None, wanted=1):
+    def start(self, questions=None, logins=None, wanted=1, **more):
         numbered = [Question(n, f"p{n}", [f"{n}{x}" for x in "abcd"], wanted=wanted) for n in range(40)]
         self.store.add_questions("o", "train", questions or numbered)
         desk = Desk(Store(self.store.path), Task("o", PEOPLE, 100))
@@ -47,7 +47,7 @@ class App:
             return Attempt(f"{text} before", -0.5), Attempt(f"{text} after", 1.25)
 
         project = Project(
-            "run", "Pick <i>one</i>", desk, logins or {}, lambda: "ok", lambda: None, try_prompt
+            "run", "Pick <i>one</i>", desk, logins or {}, lambda: "ok", lambda: None, try_prompt, **more
         )
         listener = self.server.enter_context(socket.create_server(("127.0.0.1", self.port)))
         self.port = listener.getsockname()[1]
@@ -163,7 +163,68 @@ def test_undo_replaces_a_pick_and_passing_picks_nothing(app):
     assert press(page, "3") == shown
     press(page, "s")
     press(page, "a")
+    expect(page.locator("#saved")).to_contain_text("Writing a reply teaches more")
     assert app.winners() == [shown[2]]
+
+
+def test_a_person_writes_corrects_and_sees_what_was_cut_off(app):
+    questions = [Question(n, f"p{n}", [f" {n}{x}" for x in "abcd"], cut=[1]) for n in range(2)]
+    page = app.start(questions, system="Be <b>kind</b>", activity=lambda: "Learning.").visit()
+    reply, typed = page.get_by_label("Your reply"), "1 was a fuss\n<b>2</b>"
+    cards(page)
+    assert page.locator(".card", has_text="cut off at the length limit").locator("span").inner_text() == " 0b"
+    expect(page.get_by_text("Be <b>kind</b>")).to_be_hidden()
+    page.get_by_text("system prompt").click()
+    expect(page.get_by_text("Be <b>kind</b>")).to_be_visible()
+
+    page.keyboard.press("w")
+    page.keyboard.type(typed)
+    page.locator("#prompt").press("1")
+    page.keyboard.press("Escape")
+    expect(reply).to_be_hidden()
+    page.keyboard.press("w")
+    page.get_by_role("button", name="Start from 1").click()  # it asks first, and is told no
+    expect(reply).to_have_value(typed)
+    expect(page.locator("#prompt")).to_be_in_viewport()
+    assert app.winners() == []
+    shown = press(page, "Control+Enter")
+    assert app.winners() == [typed]
+    press(page, "u")
+    expect(reply).to_have_value(typed)
+    page.keyboard.type("!")
+    assert press(page, "Meta+Enter") == shown
+
+    third = cards(page)[2].strip()
+    page.get_by_role("button", name="Correct 3").click()
+    page.keyboard.type(" too")
+    page.get_by_role("button", name="Save reply").click()
+    expect(page.locator("#waiting")).to_have_text("Learning.")
+    expect(page.locator("#unsaved")).to_be_hidden()
+    assert sorted(app.winners()) == [f"{typed}!", f"{third} too"]
+
+
+def test_no_failure_loses_a_written_reply_on_a_phone(app):
+    page = app.start().visit(viewport={"width": 390, "height": 800})
+    reply, text = page.get_by_label("Your reply"), "שלום, עולם"
+    page.get_by_role("button", name="Write a reply").click()
+    reply.fill("x" * 10_001)
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#problem")).to_contain_text("the limit is 10,000")
+    expect(reply).to_have_value("x" * 10_001)
+    reply.fill(text)
+    assert reply.evaluate("e => getComputedStyle(e).direction") == "rtl"
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page.route("**/api/write", lambda route: route.abort())
+    page.keyboard.press("Control+Enter")
+    expect(page.get_by_text("Not saved yet")).to_be_visible()
+    page.reload()
+    page.unroute("**/api/write")
+    expect(reply).to_have_value(text)
+    Desk(app.store).answer(page.locator("#question").get_attribute("data-ticket"), "skip")  # in another tab
+    page.get_by_role("button", name="Save reply").click()
+    expect(page.get_by_label("Your text is kept here")).to_have_value(text)
+    expect(page.locator("#prompt")).to_have_text("p1")
+    assert (app.winners(), reply.input_value()) == ([], "")
 
 
 def test_three_people_share_ten_questions_twice_over(app):
@@ -290,6 +351,7 @@ def test_a_person_labels_then_judges_blind_and_the_run_goes_on_by_itself(app, ma
                 expect(page.locator("#question")).to_be_visible()
                 picked.append(press(page, str(turn % 4 + 1))[turn % 4])
             expect(page.locator("#count")).to_contain_text("0 of 4 blind comparisons", timeout=90_000)
+            expect(page.locator("#write:visible, .correct:visible")).to_have_count(0)
             page.get_by_role("tab", name="Run").click()
             expect(page.locator("#curves img")).to_be_visible()
             page.get_by_role("tab", name="Playground").click()

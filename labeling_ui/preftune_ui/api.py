@@ -1,5 +1,7 @@
 """The routes behind the cards. A vote and the next question share one round trip, past Gradio's queue."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
@@ -24,6 +26,10 @@ class Answer(Ticket):
     halt: bool = False
 
 
+class Reply(Ticket):
+    text: str
+
+
 class Name(BaseModel):
     name: str = Field(max_length=MAX_NOTE)
 
@@ -40,8 +46,11 @@ def labeling_routes(project: Project) -> APIRouter:
             "name": name,
             "signed_in": bool(project.logins),
             "instruction": project.instruction,
+            "system": project.system,
             "comparing": desk.task is not None and desk.task.pool != PEOPLE,
             "question": showing and showing._asdict(),
+            "draft": desk.draft(showing.ticket) if showing else "",
+            "activity": "" if showing else project.activity(),
             "progress": progress and progress._asdict(),
             "undo": desk.last_ticket(name),
             "halted": desk.store.halt_reason(),
@@ -49,12 +58,16 @@ def labeling_routes(project: Project) -> APIRouter:
 
     @router.post("/answer")
     def answer(request: Request, given: Answer) -> dict[str, Any]:
-        try:
+        with _refusing():
             is_new = desk.answer(given.ticket, given.outcome, given.card, given.note)
-        except BadAnswer as error:
-            raise HTTPException(422, str(error)) from None
         if given.halt:
             desk.store.halt(request.session["name"], given.note)
+        return screen(request) | {"stored": is_new}
+
+    @router.post("/write")
+    def write(request: Request, given: Reply) -> dict[str, Any]:
+        with _refusing():
+            is_new = desk.write(given.ticket, given.text)
         return screen(request) | {"stored": is_new}
 
     @router.post("/undo")
@@ -72,3 +85,11 @@ def labeling_routes(project: Project) -> APIRouter:
         return screen(request)
 
     return router
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except BadAnswer as error:
+        raise HTTPException(422, str(error)) from None

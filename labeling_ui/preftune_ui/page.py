@@ -16,7 +16,16 @@ from preftune_ui.project import Attempt, Project
 
 STATIC = Path(__file__).parent / "static"
 REFRESH_SECONDS = 3
-PEOPLE_COLUMNS = ["Labeler", "Picks", "Passed", "Seconds each", "Picks by card", "Known answers", "Note"]
+PEOPLE_COLUMNS = [
+    "Labeler",
+    "Picks",
+    "Written",
+    "Passed",
+    "Seconds each",
+    "Picks by card",
+    "Known answers",
+    "Note",
+]
 # Without the queue, no connection stays open, and the server can stop at once.
 EVENT: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "undocumented"}
 
@@ -26,7 +35,7 @@ def build_page(project: Project) -> gr.Blocks:
         with gr.Tab("Label") as label_tab:
             gr.HTML(
                 html_template=(STATIC / "cards.html").read_text("utf-8"),
-                js_on_load=(STATIC / "cards.js").read_text("utf-8"),
+                js_on_load="".join((STATIC / name).read_text("utf-8") for name in ("cards.js", "editor.js")),
                 apply_default_css=False,
             )
         with gr.Tab("Quality") as quality_tab:
@@ -93,6 +102,7 @@ def _person_row(person: quality.Person) -> list[str]:
     return [
         person.name,
         str(person.picks),
+        str(person.written),
         str(person.passed),
         f"{person.median_seconds:.1f}",
         " ".join(f"{share:.0%}" for share in person.card_shares),

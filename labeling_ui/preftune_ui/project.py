@@ -23,3 +23,5 @@ class Project:
     status: Callable[[], str]
     curves: Callable[[], str | None]  # an image's data address
     try_prompt: Callable[[str], tuple[Attempt, Attempt | None]]  # ρ, and π once there is one
+    system: str = ""  # the model's system prompt
+    activity: Callable[[], str] = lambda: ""  # why there is no question just now

@@ -3,6 +3,7 @@
 const POLL_MS = 500;
 const BOUNCE_MS = 300; // the same choice again this soon is a slip of the finger, not a second decision
 const SAVED = { skip: "Skipped", all_bad: "Marked all bad", flag: "Flagged" };
+const WRITING_HINT = ". Writing a reply teaches more";
 
 const part = (id) => element.querySelector(`#${id}`);
 const pause = () => new Promise((resume) => setTimeout(resume, POLL_MS));
@@ -27,6 +28,7 @@ async function exchange(route, body) {
       const reply = await response.json();
       if (request !== requests) return;
       complain(response.ok ? "" : `Not saved: ${reply.detail}.`);
+      if (reply.stored) forgetDraft(body.ticket);
       if (response.ok) render(reply);
       return response.ok && reply;
     } catch {
@@ -59,8 +61,9 @@ function isDeliberate(choice) {
 
 function answer(outcome, details = {}) {
   if (!view?.question || !isDeliberate(details.card ?? outcome)) return;
-  part("cards").children[details.card]?.classList.add("chosen");
-  const confirmation = SAVED[outcome] ?? `Saved card ${details.card + 1}`;
+  element.querySelectorAll(".card")[details.card]?.classList.add("chosen");
+  const hint = outcome === "all_bad" && !view.comparing ? WRITING_HINT : "";
+  const confirmation = (SAVED[outcome] ?? `Saved card ${details.card + 1}`) + hint;
   send("answer", { ticket: view.question.ticket, outcome, ...details }, confirmation);
 }
 
@@ -94,14 +97,18 @@ function withFoldedBreaks(text) {
 }
 
 function makeCard(text, card) {
-  const [button, key, body] = ["button", "kbd", "span"].map((tag) => document.createElement(tag));
+  const [slot, button, key, body, mark] = ["div", "button", "kbd", "span", "small"].map((tag) => document.createElement(tag));
   button.className = "card";
   key.textContent = card + 1;
   body.append(...withFoldedBreaks(text).filter(Boolean));
   body.dir = "auto";
   button.append(key, body);
+  mark.textContent = "cut off at the length limit";
+  if (view.question.cut[card]) button.append(mark);
   onSingleClick(button, () => answer("pick", { card }));
-  return button;
+  slot.append(button);
+  if (!view.comparing) slot.append(makeCorrector(card, "Correct it", `Correct ${card + 1}`));
+  return slot;
 }
 
 function describeProgress({ picks, total, seconds_left: seconds }) {
@@ -110,17 +117,20 @@ function describeProgress({ picks, total, seconds_left: seconds }) {
   return `${picks} of ${total}${view.comparing ? " blind comparisons" : ""}${seconds ? ` · about ${left} left` : ""}`;
 }
 
-function describeWait({ halted, progress }) {
+function describeWait({ halted, activity, progress }) {
   if (halted) return `The run was halted by ${halted}`;
+  if (activity) return activity;
   if (progress && progress.picks >= progress.total) return "All picks are in for now. Thank you! The Run tab shows what happens next.";
   return "Waiting for the next question…";
 }
 
 function render(next) {
   const { question, progress } = next;
-  const isNew = question?.ticket !== view?.question?.ticket;
+  const isNew = !view || question?.ticket !== view.question?.ticket;
   view = next;
   part("instruction").textContent = view.instruction;
+  if (part("system-text").textContent !== view.system) part("system-text").textContent = view.system;
+  part("system").hidden = !view.system;
   if (document.activeElement !== part("name")) part("name").value = view.name;
   part("name").disabled = view.signed_in;
   part("sign-out").hidden = !view.signed_in;
@@ -129,8 +139,10 @@ function render(next) {
   part("waiting").textContent = describeWait(view);
   part("waiting").hidden = Boolean(question);
   part("question").hidden = !question;
-  for (const id of ["skip", "all-bad", "flag"]) part(id).disabled = !question;
+  for (const id of ["write", "skip", "all-bad", "flag"]) part(id).disabled = !question;
+  part("write").hidden = view.comparing;
   part("undo").disabled = !view.undo;
+  if (isNew) resetEditor(view);
   if (question && isNew) {
     part("question").dataset.ticket = question.ticket;
     part("prompt").textContent = question.prompt;
@@ -140,13 +152,14 @@ function render(next) {
   }
 }
 
-const BUTTONS = { skip: () => answer("skip"), "all-bad": () => answer("all_bad"), undo, flag };
-const KEYS = { s: BUTTONS.skip, a: BUTTONS["all-bad"], u: undo, f: flag };
+const BUTTONS = { write, skip: () => answer("skip"), "all-bad": () => answer("all_bad"), undo, flag };
+const KEYS = { w: write, s: BUTTONS.skip, a: BUTTONS["all-bad"], u: undo, f: flag };
 for (const [id, action] of Object.entries(BUTTONS)) onSingleClick(part(id), action);
 
 document.addEventListener("keydown", (event) => {
   const isTyping = event.target.closest("input, textarea, select, [contenteditable]");
   const isElsewhere = !part("desk").offsetParent || part("flagging").open;
+  if (isWriting() && !isElsewhere) return onEditorKey(event);
   if (isTyping || isElsewhere || event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.repeat) return void (event.key === "Enter" && event.preventDefault());
   // By the key's place too: on some layouts the digits need Shift.

@@ -17,6 +17,7 @@ HABIT_SIGNIFICANCE = 0.001
 class Person(NamedTuple):
     name: str
     picks: int
+    written: int  # of those picks
     passed: int  # skipped, flagged or called all bad
     median_seconds: float
     card_shares: list[float]
@@ -47,13 +48,14 @@ class _Answer(NamedTuple):
     card: int | None
     cards: int
     is_marked: bool
+    is_written: bool
 
 
 def people(store: Store) -> list[Person]:
     answers = defaultdict(list)
     for name, *cells in store.rows(
         "SELECT labeler, pool, outcome, seconds, (SELECT key FROM json_each(shown_order) WHERE value = best),"
-        " json_array_length(shown_order), best IN (SELECT value FROM json_each(marked))"
+        " json_array_length(shown_order), best IN (SELECT value FROM json_each(marked)), written NOT NULL"
         " FROM answers JOIN questions ON questions.id = question"
         " WHERE ticket NOT NULL AND outcome NOT NULL AND undone_at IS NULL"
     ):
@@ -63,11 +65,11 @@ def people(store: Store) -> list[Person]:
 
 
 def agreement(store: Store) -> Agreement | None:
-    """Over the training questions with two or more usable picks. None if there are none."""
+    """Over the training questions with two or more usable picks of a card. None if there are none."""
     rows = store.rows(
         "SELECT json_group_array(best), json_array_length(candidates)"
         " FROM usable JOIN questions ON questions.id = question"
-        " WHERE pool = ? GROUP BY question HAVING count(*) > 1",
+        " WHERE pool = ? AND written IS NULL GROUP BY question HAVING count(*) > 1",
         [PEOPLE],
     )
     if not rows:
@@ -91,8 +93,10 @@ def flags(store: Store) -> list[Flag]:
 
 
 def _person(name: str, answers: list[_Answer], excluded: bool) -> Person:
-    picks = [answer for answer in answers if answer.outcome == "pick"]
-    known = [answer for answer in answers if answer.pool == KNOWN and answer.outcome in ("pick", "all_bad")]
+    written = [answer for answer in answers if answer.is_written]
+    on_cards = [answer for answer in answers if not answer.is_written]
+    picks = [answer for answer in on_cards if answer.outcome == "pick"]
+    known = [answer for answer in on_cards if answer.pool == KNOWN and answer.outcome in ("pick", "all_bad")]
     cards = Counter(pick.card for pick in picks)
     width = max(answer.cards for answer in answers)
 
@@ -103,8 +107,9 @@ def _person(name: str, answers: list[_Answer], excluded: bool) -> Person:
 
     return Person(
         name,
-        picks=sum(pick.pool != KNOWN for pick in picks),
-        passed=len(answers) - len(picks),
+        picks=sum(pick.pool != KNOWN for pick in picks + written),
+        written=sum(reply.pool != KNOWN for reply in written),
+        passed=len(on_cards) - len(picks),
         median_seconds=median(answer.seconds for answer in answers),
         card_shares=[cards[card] / max(1, len(picks)) for card in range(width)],
         habit=next((card for card, _ in cards.most_common() if card is not None and is_habit(card)), None),
