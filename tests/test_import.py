@@ -178,8 +178,8 @@ def test_an_import_accounts_for_every_row_is_all_or_nothing_and_adds_nothing_twi
 
 TEXT = st.text("a=+-@' ,;\t\"\r\né", max_size=5)
 PROMPT = TEXT | TEXT.map(lambda text: pack([user(text), assistant("b"), user("c")]))
-PICKS = st.builds(
-    Pick, PROMPT, st.lists(TEXT, min_size=2, max_size=4, unique=True), st.integers(0, 1), st.just(())
+PICKS = st.tuples(PROMPT, st.lists(TEXT, min_size=2, max_size=4, unique=True), st.integers(0, 1)).map(
+    lambda fields: Pick(*fields)
 )
 
 

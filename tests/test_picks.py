@@ -57,8 +57,7 @@ def test_people_and_a_model_with_one_taste_measure_the_same_win_rate(make_run, p
 def test_a_corrected_file_replaces_its_answers(make_run, tmp_path, preftune):
     import_picks(run := make_run(), table(tmp_path / "picks.csv", *"aab"))
     assert (
-        "1 of the kept picks replace"
-        in preftune("import", run.folder, table(tmp_path / "picks.csv", *"abba"))[1]
+        "1 of those kept replace" in preftune("import", run.folder, table(tmp_path / "picks.csv", *"abba"))[1]
     )
     assert winners(run) == "abba"
     with pytest.raises(PreftuneError, match=r"row 2 gives another answer.*--replace.*--labeler"):
@@ -85,7 +84,7 @@ def test_named_labelers_keep_their_own_answers_and_correct_only_those(make_run, 
 def test_an_export_says_what_it_leaves_out(make_run, preftune, tmp_path):
     run_stage(make_run(), "label")
     run_stage(run := make_run(seed=1, labels__total=10), "label")
-    assert "16 more picks are stored" in preftune("export", run.folder, path := tmp_path / "picks.jsonl")[2]
+    assert "16 more answers are stored" in preftune("export", run.folder, path := tmp_path / "picks.jsonl")[2]
     assert "Warning" not in preftune("export", run.folder, path, "--all")[2]
     assert len(list(map(json.loads, path.read_text().split("\n")[:-1]))) == 26
 

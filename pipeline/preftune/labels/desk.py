@@ -16,6 +16,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from preftune.data.conversations import as_text
+from preftune.labels.records import tidy_reply
 from preftune.labels.store import KNOWN, PEOPLE, Selection, Store
 
 Outcome = Literal["pick", "skip", "all_bad", "flag"]
@@ -113,7 +114,7 @@ class Desk:
 
     def write(self, ticket: str, text: str) -> bool:
         """Answer with a reply of the person's own. One that repeats a card is a pick of that card."""
-        text = _tidy(text)
+        text = tidy_reply(text)
         with self.store.transaction():
             issued = self._issued(ticket)
             if issued.pool not in (PEOPLE, KNOWN):
@@ -124,7 +125,7 @@ class Desk:
                 raise BadAnswer(f"the reply has {len(text):,} characters, and the limit is {MAX_REPLY:,}")
             if re.search("[\0\ud800-\udfff]", text):
                 raise BadAnswer("the reply holds a broken character")
-            if same := [index for index in issued.order if _tidy(issued.candidates[index]) == text]:
+            if same := [index for index in issued.order if tidy_reply(issued.candidates[index]) == text]:
                 return self._record(ticket, "pick", same[0])
             return self._record(ticket, "pick", len(issued.candidates), written=text)
 
@@ -256,7 +257,3 @@ class Desk:
         _, prompt, candidates, cut, order = self._issued(ticket)
         cards = [candidates[index] for index in order]
         return Showing(ticket, as_text(prompt), cards, [index in cut for index in order])
-
-
-def _tidy(text: str) -> str:
-    return re.sub("\r\n?", "\n", text).strip()

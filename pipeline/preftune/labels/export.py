@@ -1,4 +1,4 @@
-"""Picks out to a file: as they were made, or as chosen and rejected pairs."""
+"""Answers out to a file: as they were made, or as chosen and rejected pairs."""
 
 import csv
 import json
@@ -8,19 +8,23 @@ from typing import Any
 
 from preftune.data.conversations import as_messages, unpack
 from preftune.errors import PreftuneError
-from preftune.labels.formats.spreadsheet import FORMAT, FORMAT_COLUMN, guard
-from preftune.labels.store import Pick
+from preftune.labels.formats.spreadsheet import FORMAT_COLUMN, FORMAT_WITH_EXTRAS, PLAIN_FORMAT, guard
+from preftune.labels.records import Answer, Pick, Rejection
 
 Rows = list[dict[str, Any]]
+# Columns that a file has only if some row needs them, and what the other rows then hold.
+EXTRAS: dict[str, Any] = {"written": False, "cut": [], "all_bad": False, "reply": None}
 
 
-def write_picks(picks: Sequence[Pick], path: Path, kind: str, pairs: bool = False, chat: bool = False) -> int:
+def write_picks(
+    answers: Sequence[Answer], path: Path, kind: str, pairs: bool = False, chat: bool = False
+) -> int:
     """`kind` is a suffix. Returns the count of rows. With `chat`, pairs are conversational, for TRL."""
     writers: dict[str, Callable[[Rows, Path], None]] = {".jsonl": _jsonl, ".parquet": _parquet, ".csv": _csv}
     if kind not in writers:
         raise PreftuneError(f"cannot export: the file's name must end in {', '.join(writers)}")
-    rows = _pairs(picks) if pairs else _whole(picks)
-    if kind != ".csv" and ((pairs and chat) or any(unpack(pick.prompt) for pick in picks)):
+    rows = _pairs([answer for answer in answers if isinstance(answer, Pick)]) if pairs else _whole(answers)
+    if kind != ".csv" and ((pairs and chat) or any(unpack(row["prompt"]) for row in rows)):
         for row in rows:  # all of them, since a column has one type
             row["prompt"] = as_messages(row["prompt"]) if pairs else _exact_messages(row["prompt"])
             row |= {
@@ -34,8 +38,15 @@ def _exact_messages(prompt: str) -> list[dict[str, str]]:
     return unpack(prompt) or [{"role": "user", "content": prompt}]
 
 
-def _whole(picks: Sequence[Pick]) -> Rows:
-    return [{"prompt": p, "candidates": c, "best": b} for p, c, b, *_ in picks]
+def _whole(answers: Sequence[Answer]) -> Rows:
+    rows = list(map(_row, answers))
+    blank: dict[str, Any] = {"prompt": "", "candidates": [], "best": None}
+    blank |= {name: value for name, value in EXTRAS.items() if any(row.get(name) for row in rows)}
+    return [{name: row.get(name, value) for name, value in blank.items()} for row in rows]
+
+
+def _row(answer: Answer) -> dict[str, Any]:
+    return answer._asdict() | {"all_bad": isinstance(answer, Rejection)}
 
 
 def _pairs(picks: Sequence[Pick]) -> Rows:
@@ -62,13 +73,27 @@ def _parquet(rows: Rows, path: Path) -> None:
 def _csv(rows: Rows, path: Path) -> None:
     width = max((len(row.get("candidates", ())) for row in rows), default=0)
     names = [f"candidate_{index}" for index in range(width)]
-    header = ["prompt", *([*names, "best"] if names or not rows else ["chosen", "rejected"]), FORMAT_COLUMN]
+    first = rows[0] if rows else {}
+    extras = [name for name in EXTRAS if name in first]
+    header = [
+        "prompt",
+        *(["chosen", "rejected"] if "chosen" in first else [*names, "best"]),
+        *extras,
+        FORMAT_COLUMN,
+    ]
     # The byte-order mark makes Excel read UTF-8. Quotes keep a cell whole under any separator.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.DictWriter(file, header, extrasaction="ignore", quoting=csv.QUOTE_ALL)
+        writer = csv.DictWriter(file, header, quoting=csv.QUOTE_ALL)
         writer.writeheader()
         for row in rows:
-            cells = row | dict(zip(names, row.get("candidates", ()), strict=False)) | {FORMAT_COLUMN: FORMAT}
-            writer.writerow(
-                {key: guard(cell) if isinstance(cell, str) else cell for key, cell in cells.items()}
-            )
+            cells = row | dict(zip(names, row.get("candidates", ()), strict=False))
+            cells[FORMAT_COLUMN] = FORMAT_WITH_EXTRAS if extras else PLAIN_FORMAT
+            writer.writerow({name: _cell(cells.get(name)) for name in header})
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "true" if value else ""
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, value))
+    return guard(value) if isinstance(value, str) else value

@@ -1,22 +1,41 @@
-"""Picks from a file into the store: all of them or none, none twice, and a correction replaces."""
+"""Answers from a file into the store: all of them or none, none twice, and a correction replaces."""
 
 import json
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from preftune.digest import digest
 from preftune.errors import PreftuneError
 from preftune.labels.formats.ballot import Columns
-from preftune.labels.reading import Label, Reading, read_labels
-from preftune.labels.store import IMPORTED, PEOPLE, Question, Store
+from preftune.labels.reading import Entry, Reading, read_labels
+from preftune.labels.records import EXAMPLES, IMPORTED, PEOPLE, Answer, Example, Question, Rejection
+from preftune.labels.store import Store
+
+
+class _Stored(NamedTuple):
+    """An answer as the store keeps it. An example is a reply written to a question with no candidates."""
+
+    prompt: str
+    candidates: Sequence[str]
+    best: int | None = None  # None for "all bad"
+    written: str | None = None
+    cut: Sequence[int] = ()
+
+    @property
+    def question(self) -> str:
+        return digest(self.prompt, sorted(self.candidates))
+
+    @property
+    def winner(self) -> str | None:
+        return None if self.best is None else [*self.candidates, self.written][self.best]
 
 
 class _Held(NamedTuple):
     id: int
-    winner: str
+    winner: str | None
     labeler: str
     file: str | None  # that it was imported from
     is_undone: bool
@@ -25,7 +44,7 @@ class _Held(NamedTuple):
 def import_labels(
     store: Store, path: Path, columns: Columns, pools: Sequence[str] = (), replace: bool = False
 ) -> Reading:
-    """The result's labels are those that were added. `pools` hold the model's picks that are in use.
+    """The result's entries are those that were added. `pools` hold the model's picks that are in use.
 
     Another answer to a stored question is a correction if it has the same labeler's name, if it comes
     unnamed from a file of the same name, or with `replace`.
@@ -33,62 +52,84 @@ def import_labels(
     reading = read_labels(path, columns)
     with store.transaction():
         held, added = _held(store, pools), []
-        for label in reading.labels:
-            earlier = held[_question(*label.pick[:2])]
-            winner = label.pick.candidates[label.pick.best]
-            if same := next((pick for pick in _by(label, earlier) if pick.winner == winner), None):
+        for entry in _without_repeated_examples(reading):
+            stored = _stored(entry.answer)
+            earlier = held[stored.question]
+            # A pick is a vote, so each labeler's counts. An example is the same whoever brings it.
+            own = _by("" if isinstance(entry.answer, Example) else entry.labeler, earlier)
+            if same := next((answer for answer in own if answer.winner == stored.winner), None):
                 earlier.remove(same)
-                reading.dropped["already in the run"].append(label.row)
+                reading.dropped["already in the run"].append(entry.row)
             else:
-                added.append((label, earlier))
-        for label, earlier in added:  # only now is it known which stored picks the file no longer has
-            if rival := next((pick for pick in _by(label, earlier) if not pick.is_undone), None):
-                if not (replace or label.labeler or (rival.file == path.name and not rival.labeler)):
+                added.append((entry, earlier))
+        for entry, earlier in added:  # only now is it known which stored answers the file no longer has
+            if rival := next(
+                (answer for answer in _by(entry.labeler, earlier) if not answer.is_undone), None
+            ):
+                if not (replace or entry.labeler or (rival.file == path.name and not rival.labeler)):
                     raise PreftuneError(
-                        f"{path} row {label.row} gives another answer to a question that the run has. If the "
+                        f"{path} row {entry.row} gives another answer to a question that the run has. If the "
                         "file is a correction, add --replace. If it is someone else's, add --labeler NAME"
                     )
                 earlier.remove(rival)
                 store.rows("UPDATE answers SET undone_at = ? WHERE id = ?", [time.time(), rival.id])
                 reading.corrected += 1
-        reading.labels = [label for label, _ in added]
-        _add(store, reading.labels, path.name)
+        reading.entries = [entry for entry, _ in added]
+        _add(store, reading.entries, path.name)
     return reading
 
 
-def _question(prompt: str, candidates: Sequence[str]) -> str:
-    return digest(prompt, sorted(candidates))
+def _without_repeated_examples(reading: Reading) -> Iterator[Entry]:
+    seen = set()
+    for entry in reading.entries:
+        if isinstance(entry.answer, Example):
+            if entry.answer in seen:
+                reading.dropped["repeats an earlier row"].append(entry.row)
+                continue
+            seen.add(entry.answer)
+        yield entry
+
+
+def _stored(answer: Answer) -> _Stored:
+    if isinstance(answer, Example):
+        return _Stored(answer.prompt, [], 0, answer.reply)
+    if isinstance(answer, Rejection):
+        return _Stored(answer.prompt, answer.candidates)
+    if answer.written:
+        return _Stored(answer.prompt, answer.candidates[:-1], answer.best, answer.candidates[-1], answer.cut)
+    return _Stored(answer.prompt, answer.candidates, answer.best, cut=answer.cut)
 
 
 def _held(store: Store, pools: Sequence[str]) -> dict[str, list[_Held]]:
-    """By question. Picks that people have set aside are among them, so that they do not come back."""
+    """By question. Answers that people have set aside are among them, so that they do not come back."""
     held = defaultdict(list)
-    for id, prompt, texts, best, labeler, file, undone_at in store.rows(
-        "SELECT answers.id, prompt, candidates, best, labeler, note, undone_at"
-        " FROM answers JOIN questions ON questions.id = question WHERE outcome = 'pick'"
+    for id, prompt, texts, best, written, labeler, file, undone_at in store.rows(
+        "SELECT answers.id, prompt, candidates, best, written, labeler, note, undone_at"
+        " FROM answers JOIN questions ON questions.id = question WHERE outcome IN ('pick', 'all_bad')"
         " AND (pool = ? OR undone_at IS NULL AND pool IN (SELECT value FROM json_each(?)))",
-        [PEOPLE, json.dumps([IMPORTED, *pools])],
+        [PEOPLE, json.dumps([IMPORTED, EXAMPLES, *pools])],
     ):
-        candidates = json.loads(texts)
-        held[_question(prompt, candidates)].append(
-            _Held(id, candidates[best], labeler, file, bool(undone_at))
-        )
+        stored = _Stored(prompt, json.loads(texts), best, written)
+        held[stored.question].append(_Held(id, stored.winner, labeler, file, bool(undone_at)))
     return held
 
 
-def _by(label: Label, picks: list[_Held]) -> list[_Held]:
-    """Those that may be this labeler's, likeliest first. An unnamed pick in a file may be anyone's."""
-    return sorted(
-        (p for p in picks if label.labeler in (p.labeler, "")), key=lambda p: (p.is_undone, p.labeler)
-    )
+def _by(labeler: str, answers: list[_Held]) -> list[_Held]:
+    """Those that may be this labeler's, likeliest first. An unnamed answer in a file may be anyone's."""
+    return sorted((a for a in answers if labeler in (a.labeler, "")), key=lambda a: (a.is_undone, a.labeler))
 
 
-def _add(store: Store, labels: list[Label], file: str) -> None:
-    start, now = store.next_position(IMPORTED), time.time()
-    questions = (Question(n, *label.pick[:2], wanted=0) for n, label in enumerate(labels, start))
+def _add(store: Store, entries: list[Entry], file: str) -> None:
+    questions, answers, now = [], [], time.time()
+    for position, (_, answer, labeler) in enumerate(entries, store.next_position(IMPORTED)):
+        prompt, candidates, best, written, cut = _stored(answer)
+        pool, outcome = IMPORTED if candidates else EXAMPLES, "all_bad" if best is None else "pick"
+        questions.append(Question(position, prompt, candidates, wanted=0, cut=cut))
+        answers.append((pool, labeler, outcome, best, written, file, now, IMPORTED, position))
     store.add_questions(IMPORTED, "train", questions)
     store.write_many(
-        "INSERT INTO answers (question, pool, labeler, labeler_kind, outcome, best, note, answered_at)"
-        " SELECT id, origin, ?, 'imported', 'pick', ?, ?, ? FROM questions WHERE origin = ? AND position = ?",
-        ((label.labeler, label.pick.best, file, now, IMPORTED, n) for n, label in enumerate(labels, start)),
+        "INSERT INTO answers (question, pool, labeler, labeler_kind, outcome, best, written, note,"
+        " answered_at) SELECT id, ?, ?, 'imported', ?, ?, ?, ?, ? FROM questions"
+        " WHERE origin = ? AND position = ?",
+        answers,
     )

@@ -1,8 +1,7 @@
-"""From a label file of any known format to picks, with an account of all that was left out."""
+"""From a label file of any known format to answers, with an account of all that was left out."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import ascii_lowercase
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 
 from preftune.data.tables import Row, column_key, read_rows
 from preftune.errors import PreftuneError, first_line
-from preftune.labels.formats import argilla, label_studio, openai, pairs, spreadsheet, tabular, ultrafeedback
 from preftune.labels.formats.ballot import TIE, Ballot, Columns, Dropped, Index, Vote
-from preftune.labels.store import Pick
+from preftune.labels.formats.recognising import header_names, reader_for
+from preftune.labels.records import Answer, Example, Pick, Rejection
 
 TIES = {"tie", "both", "neither", "equal", "same"}
 BLANKS = {"", "none", "skip", "nan", "na", "n/a"}
@@ -21,18 +20,40 @@ MAX_CANDIDATES = 64
 ROWS_NAMED = 10
 
 
+class Entry(NamedTuple):
+    row: int
+    answer: Answer
+    labeler: str  # empty when the file does not say
+
+
 class Label(NamedTuple):
+    """An entry that is a pick."""
+
     row: int
     pick: Pick
-    labeler: str  # empty when the file does not say
+    labeler: str
 
 
 @dataclass
 class Reading:
     rows: int = 0
-    labels: list[Label] = field(default_factory=list)
-    corrected: int = 0  # stored picks that these have replaced
+    entries: list[Entry] = field(default_factory=list)
+    corrected: int = 0  # stored answers that these have replaced
     dropped: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # rows, by reason
+
+    @property
+    def labels(self) -> list[Label]:
+        return [
+            Label(row, answer, labeler) for row, answer, labeler in self.entries if isinstance(answer, Pick)
+        ]
+
+    @property
+    def rejections(self) -> list[Rejection]:
+        return [answer for _, answer, _ in self.entries if isinstance(answer, Rejection)]
+
+    @property
+    def examples(self) -> list[Example]:
+        return [answer for _, answer, _ in self.entries if isinstance(answer, Example)]
 
     def describe_dropped(self) -> list[str]:
         lines = []
@@ -59,13 +80,15 @@ def read_labels(path: Path, columns: Columns) -> Reading:
     """A row with several votes gives several labels. Any malformed row is an error."""
     reading, votes = Reading(), []
     ties = TIES | set(map(column_key, columns.ties))
-    headers = [*columns.best, *columns.candidates] or ["prompt", "best", "chosen", "candidate_0"]
-    for row in read_rows(path, *headers):
+    for row in read_rows(path, *header_names(columns)):
         reading.rows += 1
         try:
-            ballot = _ballot(row, columns)
+            ballot = _read_row(row, columns)
         except Dropped as reason:
             reading.dropped[str(reason)].append(row.number)
+            continue
+        if not isinstance(ballot, Ballot):
+            reading.entries.append(Entry(row.number, ballot, columns.labeler))
             continue
         for value, labeler in ballot.votes or [Vote(None)]:
             choice = _choice(value, ballot, ties, row)
@@ -78,46 +101,27 @@ def read_labels(path: Path, columns: Columns) -> Reading:
     first = _counts_from(path, votes) if columns.counts_from is None else columns.counts_from
     for vote in votes:
         try:
-            reading.labels.append(Label(vote.row, _pick(path, vote, first, columns.worst), vote.labeler))
+            reading.entries.append(Entry(vote.row, _pick(path, vote, first, columns.worst), vote.labeler))
         except Dropped as reason:
             reading.dropped[str(reason)].append(vote.row)
-    if not reading.labels:
+    if not reading.entries:
         raise PreftuneError("; ".join([f"{path} has no usable labels", *reading.describe_dropped()]))
     return reading
 
 
-def _reader(row: Row, columns: Columns) -> Callable[[Row, Columns], Ballot]:
-    cells = row.cells
-    if cells.get(spreadsheet.FORMAT_COLUMN) == spreadsheet.FORMAT:
-        return spreadsheet.read
-    if "annotations" in cells and isinstance(cells.get("data"), dict):
-        return label_studio.read
-    if isinstance(cells.get("fields"), dict) or any(
-        name.endswith((argilla.FLAT, "_suggestion")) for name in cells
-    ):
-        return argilla.read
-    if columns.candidates:
-        return tabular.read_table
-    if "candidates" in cells:
-        return tabular.read_listed
-    if "chosen" in cells and "rejected" in cells:
-        return pairs.read
-    if isinstance(cells.get("query"), list):
-        return openai.read
-    return ultrafeedback.read if isinstance(cells.get("completions"), list) else tabular.read_table
-
-
-def _ballot(row: Row, columns: Columns) -> Ballot:
+def _read_row(row: Row, columns: Columns) -> Ballot | Rejection | Example:
     for condition in columns.where:
         name, _, wanted = condition.partition("=")
         if str(row.value(name)) != wanted:
             raise Dropped(f"not {condition}")
     try:
-        ballot = _reader(row, columns)(row, columns)
+        ballot = reader_for(row, columns)(row, columns)
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # nested fields of the wrong shape
         raise PreftuneError(
             f"{row.place} is malformed: {type(error).__name__}: {first_line(error)}"
         ) from None
+    if isinstance(ballot, Example):
+        return ballot
     if len(ballot.candidates) > MAX_CANDIDATES:
         raise PreftuneError(f"{row.place} has more than the limit of {MAX_CANDIDATES} candidates")
     if not all(text is None or isinstance(text, str) for text in ballot.candidates):
@@ -179,12 +183,18 @@ def _pick(path: Path, vote: _Vote, first: int, is_worst: bool) -> Pick:
         raise PreftuneError(f"{path} row {vote.row}: the pick must be from {span}, not {vote.choice}")
     if cells[place] is None:
         raise Dropped("the picked candidate is empty")
-    texts = [text for text in cells if text is not None]
-    best = place - cells[:place].count(None)
+    filled = [index for index, text in enumerate(cells) if text is not None]
+    texts, best = [text for text in cells if text is not None], filled.index(place)
     if len(texts) < 2:
         raise Dropped("fewer than 2 candidates")
     if len(set(texts)) < 2:
         raise Dropped("the candidates are identical")
     if is_worst and len(texts) > 2:
         raise PreftuneError(f"{path} row {vote.row}: --worst needs exactly 2 candidates")
-    return Pick(vote.ballot.prompt, texts, 1 - best if is_worst else best)
+    best = 1 - best if is_worst else best
+    if vote.ballot.written and best != len(texts) - 1:
+        raise PreftuneError(
+            f"{path} row {vote.row}: 'written' is true, so the pick must be the last candidate"
+        )
+    cut = [filled.index(index) for index in vote.ballot.cut if index in filled]
+    return Pick(vote.ballot.prompt, texts, best, written=vote.ballot.written, cut=cut or ())

@@ -1,6 +1,7 @@
 """What the store takes in and gives out."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -69,6 +70,14 @@ class Example(NamedTuple):
     @property
     def key(self) -> str:
         return _key(self.prompt, self.reply, kind=b"example")
+
+
+type Answer = Pick | Rejection | Example
+
+
+def tidy_reply(text: str) -> str:
+    """A person's own text, as it is stored."""
+    return re.sub("\r\n?", "\n", text).strip()
 
 
 def _key(*texts: str, kind: bytes = b"") -> str:

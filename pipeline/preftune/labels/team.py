@@ -45,14 +45,20 @@ def password_matches(logins: dict[str, str], name: str, password: str) -> bool:
 
 
 def add_known_questions(store: Store, path: Path) -> str:
-    """From any file that `preftune import` reads without options. Returns their origin."""
+    """From any file that `preftune import` reads without options. Returns their origin.
+
+    Written replies are left out, since their extra card would give the question away.
+    """
     questions = []
-    for position, label in enumerate(read_labels(path, Columns()).labels):
+    labels = [label for label in read_labels(path, Columns()).labels if not label.pick.written]
+    if not labels:
+        raise PreftuneError(f"{path} has no known answers: each needs candidates and a pick of one")
+    for position, label in enumerate(labels):
         prompt, candidates, best, *_ = label.pick
         if len(candidates) > MAX_CARDS:
             raise PreftuneError(f"{path} row {label.row} has more than {MAX_CARDS} candidates")
         right = [index for index, text in enumerate(candidates) if text == candidates[best]]
-        questions.append(Question(position, prompt, candidates, marked=right))
+        questions.append(Question(position, prompt, candidates, marked=right, cut=label.pick.cut))
     origin = digest(questions)
     store.add_questions(origin, "known", questions)
     return origin

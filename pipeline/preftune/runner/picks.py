@@ -12,6 +12,7 @@ from preftune.labels.export import write_picks
 from preftune.labels.formats.ballot import Columns
 from preftune.labels.importing import import_labels
 from preftune.labels.reading import Reading
+from preftune.labels.records import IMPORTED
 from preftune.run.folder import GIVEN, OUTPUTS
 from preftune.run.opening import Run
 from preftune.run.plan import Plan
@@ -19,8 +20,10 @@ from preftune.run.plan import Plan
 
 class Exported(NamedTuple):
     rows: int
-    unused: int  # picks that the store holds and the file does not
+    unused: int  # answers that the store holds and the file does not
     choiceless: int  # picks that gave no pair, since their candidates are identical
+    rejections: int  # "all bad" answers: among the rows or, for pairs, left out
+    examples: int  # likewise
 
 
 def import_picks(
@@ -37,7 +40,7 @@ def import_picks(
 def export_picks(
     run: Run, file: str | Path, pairs: bool = False, everything: bool = False, force: bool = False
 ) -> Exported:
-    """The picks in use or, with `everything`, all that were not undone. `force` replaces any other file."""
+    """The answers in use or, with `everything`, all that were not undone. `force` replaces any other file."""
     path, store, plan = Path(file), run.store, Plan(run)
     if any(
         path.resolve().is_relative_to(run.folder.resolve() / name) for name in (*OUTPUTS, GIVEN, RUN_MARK)
@@ -45,13 +48,15 @@ def export_picks(
         raise PreftuneError(f"cannot export to {path}: it is one of the run's own files")
     if not path.parent.is_dir():
         raise PreftuneError(f"cannot export to {path}: there is no folder {path.parent}")
-    held = store.all_picks()
-    picks, chat = (
-        held if everything else plan.picks,
-        bool(plan.records.prompts and plan.records.prompts.result.chat),
-    )
+    held_picks, held_rejections, examples = store.all_picks(), store.all_rejections(), store.examples()
+    if everything:
+        picks, rejections = held_picks, held_rejections
+    else:
+        picks, rejections = plan.picks, store.rejections(IMPORTED)
+        rejections += store.rejections(plan.labeling.counted) if plan.by_people else []
+    chat = bool(plan.records.prompts and plan.records.prompts.result.chat)
     with explaining_storage(path), replacing(path) as partial:
-        rows = write_picks(picks, partial, path.suffix.lower(), pairs, chat)
+        rows = write_picks([*picks, *rejections, *examples], partial, path.suffix.lower(), pairs, chat)
         written = file_digest(partial)
         if (
             path.exists()
@@ -62,6 +67,6 @@ def export_picks(
             raise PreftuneError(f"{path} exists and is not an export of this run: add --force to replace it")
     with suppress(sqlite3.OperationalError):  # a run that cannot be written to can still be exported
         store.note_export(written)
-    return Exported(
-        rows, len(held) - len(picks), sum(pairs and len({*pick.candidates}) < 2 for pick in picks)
-    )
+    unused = len(held_picks) - len(picks) + (0 if pairs else len(held_rejections) - len(rejections))
+    choiceless = sum(pairs and len({*pick.candidates}) < 2 for pick in picks)
+    return Exported(rows, unused, choiceless, len(rejections), len(examples))

@@ -42,6 +42,7 @@ class Columns:
     where: Sequence[str] = ()  # column=value
     worst: bool = False  # of two candidates, the vote names the worse
     labeler: str = ""
+    reply: str = ""  # the column of example replies
 
 
 class Index(int):
@@ -58,6 +59,8 @@ class Ballot(NamedTuple):
     candidates: list[str | None]  # None for an empty cell
     votes: list[Vote]
     names: Sequence[str] = ()
+    written: bool = False  # whether a person wrote the last candidate
+    cut: Sequence[int] = ()
 
 
 def from_fields(row: Row, columns: Columns, votes: list[Vote]) -> Ballot:
@@ -111,15 +114,21 @@ def one_question(row: Row, columns: Columns, names: Sequence[str]) -> str | None
     return found[0] if found else None
 
 
-def _candidate_names(row: Row) -> list[str]:
+def numbered_columns(row: Row) -> dict[str, list[str]]:
+    """Each family of columns that may be candidates, such as response_a and response_b, by its stem."""
     families = defaultdict(list)
     for name in row.cells:
         if match := NUMBERED.fullmatch(name):
             families[match[1] or match[3]].append((int(match[2]) if match[2] else ord(match[4]), name))
     stems = [stem for stem in CANDIDATE_STEMS if len(families[stem]) > 1]
+    return {stem: [name for _, name in sorted(families[stem])] for stem in stems}
+
+
+def _candidate_names(row: Row) -> list[str]:
+    stems = numbered_columns(row)
     if len(stems) != 1 and "candidate" not in stems:
         raise PreftuneError(
             f"{row.place} has no columns candidate_0, candidate_1...: name each with --candidate. "
             f"It has: {', '.join(row.cells)}"
         )
-    return [name for _, name in sorted(families[stems[0]])]
+    return next(iter(stems.values()))

@@ -2,16 +2,19 @@
 
 from preftune.data.tables import Row
 from preftune.errors import PreftuneError
+from preftune.labels.formats import extras
 from preftune.labels.formats.ballot import Ballot, Columns, Index, Vote, from_fields
+from preftune.labels.records import Example, Rejection
 
 
-def read_listed(row: Row, columns: Columns) -> Ballot:
+def read_listed(row: Row, columns: Columns) -> Ballot | Rejection | Example:
     """`candidates` is a list, and `best` counts from 0."""
     best = row.value("best")
     if not isinstance(row.value("candidates"), list):
         raise PreftuneError(f"{row.place}: 'candidates' must be a list of texts")
     choice = Index(best) if type(best) is int and columns.counts_from is None else best
-    return Ballot(row.prompt("prompt"), [*row.texts("candidates")], [Vote(choice)])
+    ballot = Ballot(row.prompt("prompt"), [*row.texts("candidates")], [Vote(choice)])
+    return extras.read(row, ballot, row.cells.get("reply"))
 
 
 def read_table(row: Row, columns: Columns) -> Ballot:
