@@ -81,13 +81,13 @@ def stop_at(run, batches):
 
 @pytest.fixture
 def people(monkeypatch):
-    """Stands in for the app. `people.choose(question)` gives the candidate that the one labeler picks."""
+    """Stands in for the app. `people.choose(question)` gives a candidate, a text, or None for all bad."""
     person = SimpleNamespace(choose=lambda question: 0)
 
-    def collect(app, task, ask):
+    def collect(app, task, ask, pause=None):
         desk, store = app.desk, app.run.store
         desk.task = task
-        while store.count_picks(task.counted) < task.total:
+        while store.count_answers(task.counted) < (pause or task.total):
             while not (showing := desk.question_for("someone")):
                 ask(1)
             sql = "SELECT candidates, marked, shown_order FROM answers JOIN questions q ON q.id = question"
@@ -95,7 +95,12 @@ def people(monkeypatch):
                 json.loads, store.rows(f"{sql} WHERE ticket = ?", [showing.ticket])[0]
             )
             best = person.choose(Question(0, showing.prompt, candidates, marked))
-            desk.answer(showing.ticket, "pick", order.index(best))
+            if isinstance(best, str):
+                desk.write(showing.ticket, best)
+            elif best is None:
+                desk.answer(showing.ticket, "all_bad")
+            else:
+                desk.answer(showing.ticket, "pick", order.index(best))
 
     monkeypatch.setattr(People, "open", lambda app: None)
     monkeypatch.setattr(People, "collect", collect)
@@ -110,6 +115,12 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_chat(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("chat"), "llama", chat=True)
+
+
+@pytest.fixture(scope="session")
+def teachable(tmp_path_factory):
+    """A chat model whose frozen output layer is large enough for its trunk to make it sure of a token."""
+    return save_tiny_model(tmp_path_factory.mktemp("teachable"), "llama", chat=True, initializer_range=0.25)
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,28 @@
 """Each fast path against its plain one, in value and gradient."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from conftest import save_tiny_model
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from test_reward_model import picks_of, untrained
 from test_tuner import finish, make_tuner
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from preftune.compute import optimizer
-from preftune.compute.device import choose_placement
+from preftune.compute.device import choose_placement, placement
 from preftune.compute.seeding import seeded
 from preftune.config import Reward
 from preftune.errors import PreftuneError
-from preftune.lm import cpu_kernels
+from preftune.labels.store import Example
+from preftune.lm import cpu_kernels, narrow, packing
+from preftune.lm.adapters import add_adapter
+from preftune.lm.loading import load_model
 from preftune.lm.model import LanguageModel
 from preftune.lm.packing import Group
 from preftune.reward.training import train_on
@@ -22,15 +32,6 @@ from preftune.tuning import warm_start
 needs_bf16 = pytest.mark.skipif(
     not cpu_kernels.applies_to(torch.ones(1).bfloat16()), reason="this CPU has no bf16 matrix products"
 )
-
-
-class Spy(torch.optim.SGD):
-    def __init__(self, weights, seen):
-        super().__init__([weight for weight in weights if weight.requires_grad])
-        self.seen = seen
-
-    def step(self, closure=None):
-        self.seen.append(torch.cat([weight.grad.flatten() for weight in self.param_groups[0]["params"]]))
 
 
 def logprobs_and_gradient(model, groups):
@@ -64,27 +65,63 @@ def test_the_bf16_path_is_within_rounding_of_fp32(any_tiny):
 @pytest.mark.parametrize(
     ("precision", "error"), [("fp32", 1e-3), pytest.param("bf16", 0.05, marks=needs_bf16)]
 )
-def test_the_warm_start_steps_as_trls_own_loss_does(tmp_path, monkeypatch, precision, error):
-    examples = [(" the" * n + " door", " opened" * (1 + n % 3)) for n in range(8)]
-    models = {
-        p: save_tiny_model(tmp_path / str(p), resid_pdrop=p, embd_pdrop=p, attn_pdrop=p) for p in (0.0, 0.5)
-    }
+def test_the_warm_start_steps_as_the_models_own_loss_does(tiny, monkeypatch, precision, error):
+    examples, seen = [Example(" the" * n + " door", " opened" * (1 + n % 3)) for n in range(8)], []
+    monkeypatch.setattr(optimizer.MasterAdam, "step", lambda self: seen.extend(self._take_gradients()))
+    settings = {"model": tiny, "device": "cpu", "precision": precision, "memory.microbatch_tokens": 40}
+    weights, loss = warm_start.fine_tune(build_config(settings | {"warm_start.epochs": 1}), examples)
 
-    def loss_and_gradient(dropout, **settings):
-        seen = []
-        monkeypatch.setattr(
-            warm_start.ReplyTrainer,
-            "create_optimizer",
-            lambda self, *_: setattr(self, "optimizer", Spy(self.model.parameters(), seen)) or self.optimizer,
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny).eval(), AutoTokenizer.from_pretrained(tiny)
+    prompts, replies = (tokenizer(list(texts))["input_ids"] for texts in zip(*examples, strict=True))
+    ids = pad_sequence([torch.tensor([*p, *r, 0]) for p, r in zip(prompts, replies, strict=True)], True, -100)
+    labels = ids.where(torch.arange(ids.shape[1]) >= torch.tensor([[len(p)] for p in prompts]), -100)
+    (plain_loss := model(ids.clamp(min=0), labels=labels).loss).backward()
+    plain = torch.cat([model.base_model.get_parameter(name).grad.flatten() for name in weights])
+    assert loss == pytest.approx(plain_loss.item(), rel=error / 10)
+    assert (torch.cat([gradient.flatten() for gradient in seen]) - plain).norm() < error * plain.norm()
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(
+    st.integers(0, 40),
+    st.lists(
+        st.tuples(st.integers(1, 9), st.lists(st.integers(1, 9), min_size=1, max_size=3)),
+        min_size=1,
+        max_size=6,
+    ),
+    st.sampled_from([32, 1024]),
+)
+def test_prompts_behind_one_opening_have_the_states_that_they_have_alone(tiny_chat, opening, shapes, width):
+    trunk = LanguageModel.load(tiny_chat, choose_placement("cpu", "fp32"), 1).trunk
+    groups = [
+        Group(
+            [*range(opening), *range(50 + n, 50 + n + size)], [[*range(99 + k, 99 + 2 * k)] for k in replies]
         )
-        config = build_config({"model": models[dropout], "device": "cpu", "warm_start.epochs": 1} | settings)
-        return warm_start.fine_tune(config, examples), *seen
+        for n, (size, replies) in enumerate(shapes)
+    ]
+    with patch.object(packing, "ROW_TOKENS", width):
+        ours, plain = (packing.reply_states(trunk, groups, share=share) for share in (True, False))
+    real = pad(plain.mask, (1, 0), value=True)
+    assert_close(ours.states[real], plain.states[real], atol=1e-5, rtol=0)
+    assert ours.tokens[ours.mask].equal(plain.tokens[plain.mask])
 
-    loss, gradient = loss_and_gradient(0.5, precision=precision, **{"memory.microbatch_tokens": 40})
-    monkeypatch.delattr(warm_start.ReplyTrainer, "compute_loss")
-    plain_loss, plain_gradient = loss_and_gradient(0.0, precision="fp32")
-    assert loss == pytest.approx(plain_loss, rel=error / 10)
-    assert (gradient - plain_gradient).norm() < error * plain_gradient.norm()
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_base_that_stays_in_16_bits_gives_the_fp32_values_and_gradients(tmp_path, monkeypatch, dtype):
+    name = save_tiny_model(tmp_path, "gpt_neox")
+    AutoModelForCausalLM.from_pretrained(name).to(dtype).save_pretrained(name)
+    monkeypatch.setattr(narrow, "CPU_ROWS", 24)
+    config, groups = (
+        build_config({"model": name, "precision": "fp32", "lora.rank": 2}),
+        [Group([1, 2], [[3, 4]])],
+    )
+    ours, plain = LanguageModel.of(config, trainable=True), LanguageModel.load(name, placement(config), 0.7)
+    add_adapter(model := load_model(AutoModelForCausalLM, name, plain.trunk.device), config.lora, config.seed)
+    plain.trunk, plain.exact_weights = model.base_model, ours.exact_weights
+    for name, weight in ours.exact_weights.items():
+        plain.trunk.get_parameter(name).data.copy_(weight.normal_(generator=seeded(name)))
+    assert {weight.dtype for weight in ours.trunk.parameters()} == {dtype, torch.float32}
+    assert_close(*(logprobs_and_gradient(each, groups) for each in (ours, plain)), atol=1e-4, rtol=1e-4)
 
 
 @needs_bf16

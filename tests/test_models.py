@@ -23,7 +23,7 @@ from preftune.lm.model import LanguageModel
 from preftune.lm.packing import Group
 from preftune.lm.sampling import Sampler
 from preftune.run.recipes import build_config
-from preftune.tuning.tuner import Tuner, trainable_policy
+from preftune.tuning.tuner import Tuner
 
 CPU = choose_placement("cpu", "fp32")
 WIDE = {"intermediate_size": 64, "num_key_value_heads": 1, "pad_token_id": 0}
@@ -75,12 +75,15 @@ def test_a_long_conversation_loses_its_first_exchanges_and_keeps_its_system_mess
     assert fitter.fit([pack(turns)]) == ([pack([turns[0], turns[3]])], 1)
 
 
-def test_lora_trains_only_its_adapter_and_switching_it_off_gives_the_untuned_model(any_tiny):
+def test_lora_trains_only_its_adapter_and_the_reference_reads_the_same_weights_without_it(any_tiny):
     config = build_config({"model": any_tiny, "precision": "fp32", "lora.rank": 4, "lora.lr": 0.01})
-    tuner, groups = Tuner(trainable_policy(config), count_e, ["A"], config), [Group([1, 2], [[3, 4]])]
+    tuner, groups = (
+        Tuner(LanguageModel.of(config, trainable=True), count_e, ["A"], config),
+        [Group([1, 2], [[3, 4]])],
+    )
     assert tuner.iterate()["kl"] == 0
     untuned = LanguageModel.load(any_tiny, choose_placement(precision="fp32"), 0.7).logprobs(groups).logprobs
-    assert tuner.reference.trunk is tuner.policy.trunk
+    assert {*map(id, tuner.reference.trunk.parameters())} < {*map(id, tuner.policy.trunk.parameters())}
     assert all("lora_" in name for name in tuner.trunk_weights())
     assert_close(tuner.reference.logprobs(groups).logprobs, untuned)
     assert (tuner.policy.logprobs(groups).logprobs - untuned).abs().max() > 1e-3

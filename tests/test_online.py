@@ -144,7 +144,7 @@ def test_a_summary_run_warm_starts_on_training_references_and_reports_rouge(make
     summaries = run_all(run).summaries
     assert run.prompts.train[0].endswith("The end.\n\nTL;DR:")
     assert run.state.records.warm_start.result.examples == len(run.prompts.train)
-    assert models.untuned(run).model.endswith("warm")
+    assert models.untuned(run).name.endswith("warm")
     assert summaries.reference["rouge1"] > 0.3
     assert summaries.first_sentences["rouge1"] == pytest.approx(2 * 2 / 8)
     assert summaries.first_sentences["copied_sentences"] == 1

@@ -27,7 +27,7 @@ CHANGES = {
         "prompts.limit": 99,
     }
     | {"prompts.mode": "passages", "prompts.max_tokens": 99, "prompts.keep": "start", "prompts.prefix": "x"}
-    | {"prompts.suffix": "x", "eval.prompts": 9},
+    | {"prompts.suffix": "x", "prompts.system": "x", "eval.prompts": 9},
     "warm_start sample label reward ppo eval": {"warm_start.epochs": 1},
     "sample label reward ppo eval": {"seed": 1, "sampling.temperature": 0.5, "sampling.cut_at": "."}
     | {"labels.total": 17},
@@ -42,7 +42,7 @@ CHANGES = {
         "reward.max_tokens": 99,
     }
     | {"reward.norm_samples": 9, "reward.encoder": "", "reward.depth": 0.5, "reward.trunk_from": 9}
-    | {"reward.lr": 0.5, "reward.batch": 9, "reward.epochs": 2},
+    | {"reward.lr": 0.5, "reward.batch": 9, "reward.epochs": 2, "reward.relevance": True},
     "ppo eval": {
         "ppo.episodes": 96,
         "ppo.batch": 16,
@@ -51,7 +51,7 @@ CHANGES = {
         "lora.rank": 2,
     }
     | {"ppo.minibatches": 2, "ppo.critic": "separate", "ppo.adaptive_beta": False, "ppo.kl_control": "paper"}
-    | {"ppo.whiten_rewards": True}
+    | {"ppo.whiten_rewards": True, "ppo.sameness_penalty": 1}
     | {
         f"ppo.{key}": 0.5
         for key in ("lr", "adam_eps", "beta", "kl_target", "kl_limit", "kl_gain", "gamma", "lam")
@@ -60,9 +60,9 @@ CHANGES = {
         f"ppo.{key}": 0.5
         for key in ("clip", "value_clip", "value_weight", "max_grad_norm", "repetition_penalty")
     },
-    "eval": {"eval.samples": 3, "eval.summaries": True},
+    "eval": {"eval.samples": 3, "eval.summaries": True, "eval.temperature": 0.5},
     "": {"device": "auto", "sampling.batch": 9, "ppo.checkpoint_seconds": 9, "ppo.trackers": ["x"]}
-    | {"app.host": "::1", "app.port": 9, "app.logins": "x", "app.hold_minutes": 9}
+    | {"app.host": "::1", "app.port": 9, "app.logins": "x", "app.hold_minutes": 9, "warm_start.after": 9}
     | {"memory.microbatch_tokens": 9, "memory.gradient_checkpointing": True}
     | {
         "labels.overlap": 3,
@@ -80,7 +80,7 @@ IDLE = [
     ({"sampling.cut_at": "."}, {"ppo.incomplete_score": -2}, "ppo"),
     (
         {"warm_start.epochs": 1},
-        {"warm_start.examples": 9, "warm_start.lr": 0.5, "warm_start.batch": 9},
+        {"warm_start.examples": 9, "warm_start.lr": 0.5, "warm_start.batch": 9, "warm_start.picks": True},
         "sample",
     ),
     (
@@ -96,6 +96,7 @@ IDLE = [
     ({"reward.kind": "function", "reward.function": "a:b"}, {"reward.function": "a:c"}, "ppo"),
     ({"labels.rounds": 2}, {"labels.initial": 2}, "ppo"),
     ({"lora.rank": 2}, {"lora.alpha": 9, "lora.lr": 0.5}, "ppo"),
+    ({"lora.rank": 2, "warm_start.epochs": 1}, {"lora.warm_lr": 0.5}, "sample"),
     ({"labeler.kind": "human"}, {"eval.comparisons": 9}, "eval"),
 ]
 PEOPLES = {"labeler.instruction": "x", "labels.mix_instructions": True}  # test_picks.py has their effect

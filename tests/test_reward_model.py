@@ -23,6 +23,7 @@ from preftune.ppo.preference import choice_accuracy, choice_loss
 from preftune.report.intervals import wilson_interval
 from preftune.reward.classifier import Classifier
 from preftune.reward.head import Questions, estimate_prior, fit_weights
+from preftune.reward.lessons import informative
 from preftune.reward.model import RewardModel, Views
 from preftune.reward.surface import surface
 from preftune.reward.training import (
@@ -31,7 +32,6 @@ from preftune.reward.training import (
     fit_head,
     fit_head_then_trunk,
     frozen_questions,
-    informative,
 )
 from preftune.reward.validation import assign_folds, by_question, validate, winners
 from preftune.run.recipes import build_config

@@ -72,6 +72,14 @@ def test_samples_depend_on_neither_layout_nor_batch_nor_the_checkpoints_settings
     assert others == [first] * 3
 
 
+def test_an_opening_that_the_prompts_share_is_run_once_and_changes_no_sample(tiny):
+    prompts, model, widths = [" the" * 70 + prompt for prompt in ("", *PROMPTS)], load(tiny), []
+    plain = Sampler(replace(model, share_prompts=False), Sampling()).draw(prompts, 4, seeded(0))
+    model.trunk.get_input_embeddings().register_forward_hook(lambda _, ids, out: widths.append(ids[0].shape))
+    assert Sampler(model, Sampling()).draw(prompts, 4, seeded(0)) == plain
+    assert widths[0] == (1, 69)
+
+
 def test_tokens_are_drawn_with_their_probabilities():
     weight = torch.randn(70, 3, generator=seeded(0)) * 0.4
     head, state = TokenHead(weight, None, 0.7, torch.float32), torch.ones(3)
@@ -90,18 +98,29 @@ def test_the_first_tokens_of_a_prompts_candidates_are_independent(tiny):
 def scripted(tiny, pieces, **settings):
     model = load(tiny)
     script = iter(model.tokenizer.convert_tokens_to_ids(pieces))
-    model.head.draw = lambda states, uniforms: torch.tensor([next(script)])
+    model.head.draw = lambda *given: torch.tensor([next(script)])
     return Sampler(model, Sampling(max_tokens=4, **settings)).draw(["x<end>y"], 1, seeded(0))[0][0]
 
 
 def test_a_reply_is_cut_at_the_first_late_stop_even_inside_a_merged_token(tiny):
-    assert scripted(tiny, [".", "a", '."', "b"], cut_at=".", cut_after=2)[1:] == ('.a."', True)
-    assert scripted(tiny, ["a", ".", "b", "c"], cut_at=".", cut_after=2)[1:] == ("a.bc", False)
+    assert scripted(tiny, [".", "a", '."', "b"], cut_at=".", cut_after=2)[1:] == ('.a."', True, True)
+    assert scripted(tiny, ["a", ".", "b", "c"], cut_at=".", cut_after=2)[1:] == ("a.bc", False, False)
 
 
 def test_end_of_text_is_the_last_action_and_ends_nothing_inside_a_prompt(tiny):
     reply = scripted(tiny, ["a", "b", "<end>", "c"])
     assert (len(reply.tokens), reply.text, reply.complete) == (3, "ab", True)
+
+
+def test_with_no_rule_for_cutting_a_reply_at_the_token_limit_is_incomplete_but_shown(tiny):
+    assert scripted(tiny, ["a", ".", "b", "c"])[1:] == ("a.bc", False, True)
+    assert scripted(tiny, ["a", ".", "b", "<end>"])[1:] == ("a.b", True, True)
+
+
+def test_a_sampler_at_another_temperature_draws_as_one_loaded_with_it(tiny):
+    cooler = LanguageModel.load(tiny, choose_placement("cpu", "fp32"), 0.2)
+    usual, drawn = Sampler(load(tiny), Sampling()), Sampler(cooler, Sampling()).draw(PROMPTS, 4, seeded(0))
+    assert usual.at(0.2).draw(PROMPTS, 4, seeded(0)) == drawn != usual.draw(PROMPTS, 4, seeded(0))
 
 
 def test_incomplete_replies_are_drawn_again(tiny):

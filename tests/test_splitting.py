@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from preftune import import_picks, run_stage
 from preftune.config import Prompts
 from preftune.data.splitting import divide, text_key
+from preftune.lm.framing import Framer
 from preftune.run.plan import Plan
-from preftune.stages.reward import training_picks
 
 DAYS = [f"On day {n} of the long voyage" for n in range(300)]
 
@@ -59,7 +59,7 @@ def test_picks_on_validation_and_held_out_prompts_never_train_the_reward(make_ru
     rows = [{"prompt": f" {day.lower()}", "chosen": "a", "rejected": "b"} for day in DAYS]
     (tmp_path / "picks.json").write_text(json.dumps(rows))
     import_picks(run, tmp_path / "picks.json")
-    picks = training_picks(run.config, run.prompts, Plan(run).imported, [])
+    picks = Framer(run.config, run.prompts).picks(Plan(run).imported, [])
     assert run.prompts.validation
     assert {pick.prompt.lower() for pick in picks} == {prompt.lower() for prompt in run.prompts.train}
 

@@ -200,7 +200,8 @@ def test_the_papers_controller_starts_at_its_beta(tiny):
 def test_the_kl_estimate_by_hand(tiny):
     """Two tokens, which ρ draws evenly and π at 3 to 1, in replies of 8."""
     samplers = [
-        Sampler.load(tiny, build_config({"precision": "fp32", "sampling.max_tokens": 8})) for _ in "πρ"
+        Sampler.load(build_config({"model": tiny, "precision": "fp32", "sampling.max_tokens": 8}))
+        for _ in "πρ"
     ]
     for sampler, odds in zip(samplers, (3, 1), strict=True):
         bias = torch.full((400,), -1e4).index_copy(0, torch.tensor([5, 6]), torch.tensor([math.log(odds), 0]))

@@ -3,26 +3,35 @@
 __lazy_modules__ = [  # a name's module is imported when the name is first used
     *("preftune.errors", "preftune.labels.formats.ballot", "preftune.results", "preftune.reward.model"),
     *("preftune.run.opening", "preftune.runner.commands", "preftune.runner.picks", "preftune.runner.trying"),
+    "preftune.runner.comparing",
 ]
+
+import os
 
 from preftune.errors import PreftuneError
 from preftune.labels.formats.ballot import Columns
-from preftune.results import Evaluation, Status, Version
+from preftune.results import Comparison, Evaluation, Status, Version
 from preftune.reward.model import RewardModel
 from preftune.run.opening import Run
 from preftune.runner.commands import finish, restore, run_all, run_stage
+from preftune.runner.comparing import compare
 from preftune.runner.picks import export_picks, import_picks
 from preftune.runner.trying import Bench
+
+# PyTorch reads this at its first allocation. Huge pages make `return_freed_memory` cost no time.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __all__ = [
     "Bench",
     "Columns",
+    "Comparison",
     "Evaluation",
     "PreftuneError",
     "RewardModel",
     "Run",
     "Status",
     "Version",
+    "compare",
     "export_picks",
     "finish",
     "import_picks",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic import NonNegativeFloat as NonNegative
@@ -12,6 +12,13 @@ from pydantic import PositiveInt as Count
 
 CANDIDATES = 4
 CALLABLE = "callable-"  # a function that came as a Python object is saved as callable-DIGEST:NAME
+
+
+class Chat(NamedTuple):
+    """How a prompt becomes a model's input."""
+
+    template: bool = True
+    system: str = ""
 
 
 class Section(BaseModel):
@@ -28,6 +35,7 @@ class Prompts(Section):
     min_tokens: Count = 32
     max_tokens: Count = 512
     keep: Literal["end", "start"] = "end"
+    system: str = ""
     prefix: str = ""
     suffix: str = ""
     limit: Count = 20_000
@@ -122,7 +130,8 @@ class Reward(Scoring):
     kind: Literal["auto", "head", "full", "classifier", "function"] = "auto"
     max_tokens: int = Field(default=1024, ge=2)
     norm_samples: int = Field(default=256, ge=2)
-    encoder: str = "intfloat/e5-small-v2"
+    encoder: str = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    relevance: bool = False
     depth: float = Field(default=0.83, gt=0, le=1)
     trunk_from: Count = 1000
     lr: NonNegative = 1e-4
@@ -141,6 +150,8 @@ class Reward(Scoring):
 class WarmStart(Section):
     epochs: int = Field(default=0, ge=0)
     examples: Count = 20_000
+    picks: bool = False
+    after: int = Field(default=0, ge=0)
     lr: Positive = 5e-5
     batch: Count = 8
 
@@ -149,6 +160,7 @@ class Lora(Section):
     rank: int = Field(default=0, ge=0)
     alpha: Count = 32
     lr: NonNegative = 5e-4
+    warm_lr: Positive = 5e-4
 
 
 class Memory(Section):
@@ -182,6 +194,7 @@ class PPO(Section):
     whiten_rewards: bool = False
     incomplete_score: float = -1.0
     repetition_penalty: NonNegative = 4.0
+    sameness_penalty: NonNegative = 0.0
     checkpoint_seconds: NonNegative = 60
     trackers: list[str] = []
 
@@ -206,6 +219,7 @@ class Eval(Section):
     prompts: Count = 256
     samples: int = Field(default=2, ge=1, le=8)
     comparisons: Count = 64
+    temperature: NonNegative = 0
     summaries: bool = False
 
 
@@ -225,6 +239,15 @@ class Config(Section):
     lora: Lora = Lora()
     eval: Eval = Eval()
     memory: Memory = Memory()
+
+    @property
+    def chat(self) -> Chat:
+        return Chat(self.sampling.template, self.prompts.system.strip())
+
+    @property
+    def serving_temperature(self) -> float:
+        """At which the tuned model is judged and exported."""
+        return self.eval.temperature or self.sampling.temperature
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Split(Result):
 class WarmStartResult(Result):
     examples: int
     loss: float
+    taught: int = 0  # of those, the replies that came from answers and example files
 
 
 class Validation(Result):
@@ -53,6 +54,9 @@ class Sources(Result):
     own: int
     people: int
     model: str | None
+    written: int = 0  # of all the picks, those whose winner a labeler wrote
+    all_bad: int = 0
+    examples: int = 0
 
 
 class RewardResult(Validation):
@@ -65,14 +69,19 @@ class TuningResult(Result):
     problems: list[str]
 
 
-class Headline(Result):
-    """The tuned model against the untuned one."""
+class Comparison(Result):
+    """One model against another, on held-out prompts."""
 
     win_rate: float  # how often one of its replies beats one of the other's; a tie is half a win
     win_rate_ci: tuple[float, float]
     judge: str
     judged: int
-    kl: float
+
+
+class Headline(Comparison):
+    """The tuned model against the untuned one."""
+
+    kl: float  # from ρ
     prompts: int
     best_of_four: bool = False  # a run of format 1, whose people picked among two replies of each
 

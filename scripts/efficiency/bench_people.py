@@ -11,12 +11,13 @@ from pathlib import Path
 
 from preftune.compute.device import placement
 from preftune.compute.seeding import seeded
-from preftune.config import Config
 from preftune.labels.formats.ballot import Columns
 from preftune.labels.reading import read_labels
-from preftune.labels.store import Pick
+from preftune.labels.store import Example, Pick
+from preftune.reward.lessons import Lesson, against_other_prompts, informative
 from preftune.reward.model import RewardModel
-from preftune.reward.training import fit_head, frozen_questions, informative
+from preftune.reward.training import fit_head, frozen_questions
+from preftune.run.recipes import build_config, parse_overrides
 
 
 def pplm(path: Path) -> list[Pick]:
@@ -41,12 +42,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name in ("--pplm", "--pandalm"):
         parser.add_argument(name, type=Path, required=True)
-    options, config = parser.parse_args(), Config()
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    config = build_config(parse_overrides((options := parser.parse_args()).set))
     model = RewardModel.untrained(config.model, config.reward, placement(config), seeded(0), trainable=False)
     print("| labels | picks | prompts | accuracy | the longer wins | length's share |\n" + "|---" * 6 + "|")
     for read in (pplm, pandalm):
         picks = informative(read(getattr(options, read.__name__)))
-        result = fit_head(model, picks, frozen_questions(model, picks), seeded(0))
+        good = list(dict.fromkeys(Example(pick.prompt, pick.candidates[pick.best]) for pick in picks))
+        lessons: list[Lesson] = [*picks, *(against_other_prompts(good, 0) if config.reward.relevance else [])]
+        result = fit_head(model, lessons, frozen_questions(model, lessons), seeded(0))
         low, high = result.accuracy_ci
         print(
             f"| {read.__name__} | {len(picks)} | {len({pick.prompt for pick in picks})} "

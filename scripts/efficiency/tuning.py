@@ -15,11 +15,12 @@ from preftune.compute.seeding import seeded
 from preftune.labels.scorers import Scorer, score_groups
 from preftune.labels.store import Pick
 from preftune.lm.divergence import mean_kl
+from preftune.lm.model import LanguageModel
 from preftune.reward.head import Questions
 from preftune.reward.model import RewardModel
 from preftune.reward.normalising import Samples, normalise
 from preftune.reward.training import frozen_features
-from preftune.tuning.tuner import Tuner, trainable_policy
+from preftune.tuning.tuner import Tuner
 
 POLICY_SAMPLES = 6
 
@@ -47,7 +48,7 @@ class Tuning:
         """The tuner after each iteration."""
         ppo = self.run.config.ppo.model_copy(update=settings)
         config = self.run.config.model_copy(update={"ppo": ppo, "seed": seed})
-        policy = trainable_policy(config)
+        policy = LanguageModel.of(config, trainable=True)
         tuner = Tuner(policy, normalise(reward, self.usual), self.run.prompts.train, config)
         while not tuner.is_finished:
             tuner.iterate()

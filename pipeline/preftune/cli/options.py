@@ -11,6 +11,7 @@ lazy from preftune.run.opening import Run
 
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Port = Annotated[int | None, typer.Option(min=0, max=65535, help="The app's port, when people label.")]
 
 
 def say_next(run: Run) -> None:

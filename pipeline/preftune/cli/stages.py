@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from preftune.cli.options import AsJson, Folder, say_next
+from preftune.cli.options import AsJson, Folder, Port, say_next
 from preftune.console import printable, say
 from preftune.run.recipes import parse_overrides, recipe_names
 lazy from preftune.report.summary import describe_other_instructions, describe_status
@@ -22,7 +22,6 @@ NewFolder = Annotated[Path, typer.Option("--dir", metavar="RUN", help="The run's
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated.")
 ]
-Port = Annotated[int | None, typer.Option(min=0, max=65535, help="The app's port, when people label.")]
 
 
 @app.command()

@@ -1,18 +1,19 @@
-"""`preftune versions`, `restore`, `finish` and `prune`."""
+"""`preftune versions`, `compare`, `restore`, `finish` and `prune`."""
 
 import json
 from typing import Annotated
 
 import typer
 
-from preftune.cli.options import AsJson, Folder, say_next
+from preftune.cli.options import AsJson, Folder, Port, say_next
 from preftune.console import printable, say
 from preftune.errors import PreftuneError
-lazy from preftune.report.summary import describe_versions
+lazy from preftune.report.summary import describe_comparison, describe_versions
 lazy from preftune.run.opening import Run
-lazy from preftune.runner import commands
+lazy from preftune.runner import commands, comparing
 
 app = typer.Typer()
+MODEL_HELP = "A version's number, `untuned`, or a model's folder."
 
 
 @app.command()
@@ -21,6 +22,22 @@ def versions(folder: Folder, as_json: AsJson = False) -> None:
     kept = Run(folder).versions()
     listed = json.dumps([version.model_dump() for version in kept], indent=1)
     print(listed if as_json else printable("\n".join(describe_versions(kept))))
+
+
+@app.command()
+def compare(
+    folder: Folder,
+    first: Annotated[str, typer.Argument(metavar="A", help=MODEL_HELP)],
+    second: Annotated[str, typer.Argument(metavar="B", help=MODEL_HELP)],
+    port: Port = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have the run's labeler judge two models, blind, on the held-out prompts."""
+    result = comparing.compare(Run(folder), first, second, port)
+    first, second = (f"version {name}" if name.isdecimal() else name for name in (first, second))
+    print(
+        result.model_dump_json(indent=1) if as_json else printable(describe_comparison(first, second, result))
+    )
 
 
 @app.command()

@@ -70,6 +70,13 @@ class Store(Database):
         sql = "SELECT coalesce(max(position) + 1, ?) FROM questions WHERE origin = ?"
         return self.value(sql, [first, origin])
 
+    def position_after(self, pool: str) -> int:
+        """Past every question that was handed out for it, of whatever origin."""
+        asked = "SELECT question FROM answers WHERE pool = ?"
+        return self.value(
+            f"SELECT coalesce(max(position) + 1, 0) FROM questions WHERE id IN ({asked})", [pool]
+        )
+
     def asked_prompts(self) -> dict[str, str | None]:
         """Every prompt that labelers have answered for training or may be reading, with its key."""
         sql = (

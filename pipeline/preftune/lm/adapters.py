@@ -1,12 +1,13 @@
 """LoRA, through peft. It is slow to import, so only runs that use it do."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from preftune.config import Lora
@@ -25,22 +26,24 @@ def add_adapter(model: PreTrainedModel, settings: Lora, seed: int) -> Any:
         return get_peft_model(model, config).eval()
 
 
-def merge_adapter(model: PreTrainedModel, name: str) -> PreTrainedModel:
-    """A saved adapter becomes part of the weights, and so of ρ."""
+def load_adapter(model: PreTrainedModel, name: str | Path, trainable: bool = False) -> Any:
+    """As `add_adapter`, with a saved one."""
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+    return PeftModel.from_pretrained(model, str(name), is_trainable=trainable, torch_device="cpu").eval()
 
 
-@contextmanager
-def adapter_off(trunk: nn.Module) -> Iterator[None]:
-    from peft.tuners.tuners_utils import BaseTunerLayer
+def merged_weights(adapted: Any) -> dict[str, Callable[[], Tensor]]:
+    """The plain model's weights in fp32, each made only when it is asked for. Tied ones come once."""
+    from peft.tuners.lora import LoraLayer
 
-    layers = [layer for layer in trunk.modules() if isinstance(layer, BaseTunerLayer)]
-    for layer in layers:
-        layer.enable_adapters(False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.enable_adapters(True)
+    layers = [layer for layer in adapted.modules() if isinstance(layer, LoraLayer)]
+    by_weight = {id(layer.get_base_layer().weight): layer for layer in layers}
+
+    def merged(weight: Tensor) -> Tensor:
+        layer = by_weight.get(id(weight))
+        return (weight.float() + layer.get_delta_weight("default") if layer else weight.float()).detach()
+
+    tensors = adapted.unload().state_dict(keep_vars=True)
+    names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return {name: partial(merged, tensors[name]) for name in reversed(names.values())}

@@ -9,12 +9,16 @@ from preftune.lm.sampling import Reply
 MAX_FAILED_PROMPTS = 16
 
 
-def are_complete(candidates: Sequence[Reply]) -> bool:
-    return all(reply.complete for reply in candidates)
+def can_be_shown(candidates: Sequence[Reply]) -> bool:
+    return all(reply.is_shown for reply in candidates)
+
+
+def cut_off(candidates: Sequence[Reply]) -> list[int]:
+    return [index for index, reply in enumerate(candidates) if not reply.complete]
 
 
 def offer_a_choice(candidates: Sequence[Reply]) -> bool:
-    return are_complete(candidates) and len({reply.text for reply in candidates}) > 1
+    return can_be_shown(candidates) and len({reply.text for reply in candidates}) > 1
 
 
 def first_questions(make: Callable[[int, int], list[Question]], start: int, count: int) -> list[Question]:

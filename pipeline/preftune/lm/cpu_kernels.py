@@ -11,8 +11,11 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
+from preftune.lm.narrow import NarrowLinear
+
 ATTENTION = "preftune_sdpa"
 QUERY_BLOCK = 96
+MAX_PACKED_BYTES = 1 << 30  # packing makes a second copy
 PACKED_FOR_ROWS = 64  # a hint for the layout; any number of rows works
 
 
@@ -45,8 +48,11 @@ def packed_layers(trunk: PreTrainedModel) -> Iterator[None]:
     layers = [
         layer
         for layer in trunk.modules()
-        if type(layer) in (nn.Linear, Conv1D) and applies_to(layer.weight) and "forward" not in vars(layer)
+        if type(layer) in (nn.Linear, NarrowLinear, Conv1D) and "forward" not in vars(layer)
     ]
+    is_small = sum(layer.weight.nbytes for layer in layers) <= MAX_PACKED_BYTES
+    if not (is_small and applies_to(trunk.get_input_embeddings().weight)):
+        layers = []
     for layer in layers:
         layer.forward = packed_linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
     try:

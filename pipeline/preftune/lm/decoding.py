@@ -10,18 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from preftune.lm.model import LanguageModel
+from preftune.lm.packing import shared_opening
 
+LEAST_SAVING = 64  # tokens, for which it pays to run the prompts' shared opening by itself
 DROP_SHARE = 0.25  # finished rows leave the batch once they are this share of it
 
 
 @torch.no_grad()
 def decode(
-    model: LanguageModel, prompts: Sequence[list[int]], uniforms: Tensor, stops_from: Tensor
+    model: LanguageModel, prompts: Sequence[list[int]], uniforms: Tensor, stops_from: Tensor, sharpness: float
 ) -> list[list[int]]:
     """Draw K replies to each prompt, in order, from `uniforms` [P, K, T, 2].
 
@@ -29,11 +32,15 @@ def decode(
     """
     trunk, device = model.trunk, model.trunk.device
     _, count, steps, _ = uniforms.shape
-    ids = _pad_left([torch.tensor(prompt) for prompt in prompts]).to(device)
-    visible = _pad_left([torch.ones(len(prompt), dtype=torch.bool) for prompt in prompts]).to(device)
+    opening = shared_opening(prompts) if model.share_prompts else 0
+    opening *= opening * (len(prompts) - 1) >= LEAST_SAVING
+    ids = _pad_left([torch.tensor(prompt[opening:]) for prompt in prompts]).to(device)
+    own = _pad_left([torch.ones(len(prompt) - opening, dtype=torch.bool) for prompt in prompts]).to(device)
+    visible = pad(own, (opening, 0), value=True)
+    width, positions = visible.shape[1], (visible.cumsum(1) - 1).clamp(min=0)
     lanes = count if model.share_prompts else 1  # replies a row
     if model.share_prompts:
-        capacity = ids.shape[1] + steps * lanes
+        capacity = width + steps * lanes
         cache = Cache(layers=[_ReservedLayer(capacity) for _ in range(trunk.config.num_hidden_layers)])
     else:
         cache = DynamicCache(config=trunk.config)
@@ -44,7 +51,10 @@ def decode(
         inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, keyword: cache}
         return trunk(**inputs, use_cache=True).last_hidden_state
 
-    states = advance(ids, (visible.cumsum(1) - 1).clamp(min=0), visible)[:, -1:].expand(-1, lanes, -1)
+    if opening:
+        advance(ids.new_tensor([prompts[0][:opening]]), positions[:1, :opening], visible[:1, :opening])
+        cache.reorder_cache(ids.new_zeros(len(prompts)))
+    states = advance(ids, positions[:, opening:], visible)[:, -1:].expand(-1, lanes, -1)
     if lanes < count:
         copies = torch.arange(len(prompts), device=device).repeat_interleave(count)
         cache.reorder_cache(copies)
@@ -58,7 +68,8 @@ def decode(
     rows = torch.arange(len(replies), device=device)
     running = torch.ones_like(prompt_lengths, dtype=torch.bool)
     for step in range(steps):
-        tokens = model.head.draw(states.flatten(0, 1), uniforms[rows, :, step].flatten(0, 1)).view(-1, lanes)
+        chances = uniforms[rows, :, step].flatten(0, 1)
+        tokens = model.head.draw(states.flatten(0, 1), chances, sharpness).view(-1, lanes)
         replies[rows, :, step] = tokens.where(running, -1)
         running = running & (step < stops_from[tokens])
         alive = running.any(1).nonzero()[:, 0]
@@ -67,7 +78,7 @@ def decode(
         if len(alive) <= (1 - DROP_SHARE) * len(rows):
             cache.reorder_cache(alive)
             rows, running, tokens = rows[alive], running[alive], tokens[alive]
-        mask = visible[rows, :, : ids.shape[1] + (step + 1) * lanes]
+        mask = visible[rows, :, : width + (step + 1) * lanes]
         states = advance(tokens, prompt_lengths[rows] + step, mask[:, None] if lanes > 1 else mask[:, 0])
     return [[token for token in reply if token >= 0] for reply in replies.flatten(0, 1).tolist()]
 

@@ -38,7 +38,7 @@ class Fitter:
     @classmethod
     def load(cls, config: Config) -> Self:
         room = context_length(load_config(config.model)) - config.sampling.max_tokens
-        return cls(load_tokenizer(config.model, config.sampling.template), config.prompts, room)
+        return cls(load_tokenizer(config.model, config.chat), config.prompts, room)
 
     def fit(self, texts: Sequence[str]) -> Fitted:
         settings, whole = self.settings, [unwrap(text, self.settings) for text in texts]

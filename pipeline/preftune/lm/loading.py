@@ -14,6 +14,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -22,16 +23,20 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from preftune.compute import ranks
 from preftune.compute.device import Placement
+from preftune.config import Chat
 from preftune.data.files import read_json
 from preftune.errors import PreftuneError, first_line
 from preftune.lm import cpu_kernels
-from preftune.lm.adapters import merge_adapter
+from preftune.lm.adapters import load_adapter
+from preftune.lm.chat import add_system_prompt
+from preftune.lm.narrow import widen_all_but_linear
 
 PROBE_TEXT = (
     "The ferry left at dawn, and by the time the town woke up, nobody could say who had been on it. "
     "Some thought it was the doctor; others had seen his sister carry two bags down to the pier."
 )
 ROUNDING_TOLERANCE = 0.05  # in bf16, GPT-2 and SmolLM2 err by 0.01 to 0.02, and pythia-14m by 0.26
+AS_PUBLISHED = Chat()
 _ONE_AT_A_TIME = threading.RLock()  # loading changes global state, and the playground loads from a thread
 
 
@@ -63,8 +68,10 @@ def adapter_base(name: str) -> str | None:
         return read_json(Path(config))["base_model_name_or_path"]
 
 
-def hub_revision(name: str) -> str:
-    """The commit of a Hub model, which names its snapshot in the cache."""
+def hub_revision(name: str) -> str | None:
+    """The commit of a Hub model, which names its snapshot in the cache. None for a folder or an adapter."""
+    if Path(name).is_dir() or adapter_base(name):
+        return None
     with _loading(name):
         return Path(cached_file(name, "config.json")).parent.name
 
@@ -74,13 +81,21 @@ def load_config(name: str) -> Any:
         return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=False)
 
 
-def load_tokenizer(name: str, template: bool = True) -> PreTrainedTokenizerBase:
+def keep_layers(config: Any, count: int) -> None:
+    config.num_hidden_layers = count
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:count]
+
+
+def load_tokenizer(name: str, chat: Chat = AS_PUBLISHED) -> PreTrainedTokenizerBase:
     config = load_config(name)
     with _loading(name):
         source = name if Path(name, "tokenizer_config.json").is_file() else adapter_base(name) or name
         tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
-    if not template:
+    if not chat.template:
         tokenizer.chat_template = None
+    if chat.system:
+        add_system_prompt(tokenizer, chat.system)
     return tokenizer
 
 
@@ -95,26 +110,35 @@ def require_weights(name: str) -> None:
 
 
 def load_model(
-    auto_class: Any, name: str, device: torch.device, config: Any = None, revision: str | None = None
+    auto_class: Any,
+    name: str,
+    device: torch.device,
+    config: Any = None,
+    revision: str | None = None,
+    narrow: bool = False,
 ) -> PreTrainedModel:
-    """In fp32, frozen, with dropout off."""
+    """In fp32, frozen, with dropout off. With `narrow`, linear layers keep the checkpoint's width."""
     with _loading(name):
         if base := adapter_base(name):
             cached_file(name, "adapter_model.safetensors")  # or peft would fall back on a pickle
             whole = AutoModelForCausalLM if auto_class is AutoModel else auto_class
-            merged = merge_adapter(load_model(whole, base, torch.device("cpu"), config), name)
+            adapted = load_adapter(load_model(whole, base, torch.device("cpu"), config), name)
+            merged = adapted.merge_and_unload()  # so that it is part of ρ
             return (merged.base_model if auto_class is AutoModel else merged).to(device).eval()
         model, report = auto_class.from_pretrained(
             name,
             config=config,
             revision=revision,
-            dtype=torch.float32,
+            dtype="auto" if narrow else torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
+    if narrow:
+        widen_all_but_linear(model)
+        model.config.dtype = torch.float32
     for module in list(model.modules()):
         for child_name, child in module.named_children():
             if isinstance(child, NewGELUActivation):  # the same function, in one kernel instead of eight
@@ -152,7 +176,9 @@ def unfreeze_blocks(trunk: PreTrainedModel) -> dict[str, nn.Parameter]:
     return {name: w.requires_grad_() for name, w in trunk.named_parameters() if id(w) not in tables}
 
 
-def save_pretrained(folder: Path, *parts: PreTrainedModel | PreTrainedTokenizerBase) -> None:
+def save_pretrained(
+    folder: Path, *parts: PreTrainedModel | PreTrainedTokenizerBase | PreTrainedConfig
+) -> None:
     transformers.logging.disable_progress_bar()
     for part in parts:
         part.save_pretrained(folder)

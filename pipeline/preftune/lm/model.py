@@ -1,24 +1,21 @@
 """A causal language model, as sampling and PPO need it."""
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from preftune.compute.device import Placement
-from preftune.config import Lora
-from preftune.errors import PreftuneError
-from preftune.lm.adapters import adapter_off, add_adapter
+from preftune.compute.device import Placement, placement
+from preftune.config import Chat, Config
+from preftune.lm.adapters import add_adapter, load_adapter
+from preftune.lm.base import Base, Source, copy_sharing_frozen, frozen_base
 from preftune.lm.chat import encode_prompts, end_of_turn
-from preftune.lm.loading import load_model, load_tokenizer, round_weights, unfreeze_blocks
+from preftune.lm.loading import AS_PUBLISHED, load_model, load_tokenizer, round_weights, unfreeze_blocks
 from preftune.lm.packing import Group, can_share_prompts, reply_states
-from preftune.lm.token_head import TokenHead
+from preftune.lm.token_head import TokenHead, head_maker
 
 
 class ReplyLogprobs(NamedTuple):
@@ -35,8 +32,8 @@ class LanguageModel:
     end_tokens: list[int]
     share_prompts: bool
     exact_weights: dict[str, Tensor]  # of the trainable part before rounding; empty when frozen
-    has_adapter: bool = False
-    is_adapter_off: bool = False
+    base: Base | None = None  # under LoRA
+    is_adapted: bool = False  # whether it began with a saved adapter
 
     @classmethod
     def load(
@@ -46,36 +43,49 @@ class LanguageModel:
         temperature: float,
         *,
         trainable: bool = False,
-        template: bool = True,
-        lora: Lora | None = None,
-        seed: int = 0,
+        chat: Chat = AS_PUBLISHED,
     ) -> Self:
-        tokenizer = load_tokenizer(name, template)
+        """With weights of its own."""
+        tokenizer = load_tokenizer(name, chat)
         model = load_model(AutoModelForCausalLM, name, placement.device)
-        trunk, make_head = model.base_model, head_maker(model, name, temperature)
-        if lora and lora.rank:
-            add_adapter(model, lora, seed)
-        elif trainable:
-            unfreeze_blocks(trunk)
-        exact = {key: weight.data for key, weight in trunk.named_parameters() if weight.requires_grad}
+        trunk, make_head = model.base_model, head_maker(model, name)
+        exact = {key: weight.data for key, weight in unfreeze_blocks(trunk).items()} if trainable else {}
         round_weights(trunk, tokenizer, placement)
-        head, ends = make_head(trunk.dtype), end_tokens(model, tokenizer)
-        return cls(trunk, head, tokenizer, ends, can_share_prompts(trunk), exact, bool(lora and lora.rank))
+        head, ends = make_head(temperature, trunk.dtype), end_tokens(model, tokenizer)
+        return cls(trunk, head, tokenizer, ends, can_share_prompts(trunk), exact)
+
+    @classmethod
+    def of(
+        cls, config: Config, source: Source | None = None, *, trainable: bool = False, temperature: float = 0
+    ) -> Self:
+        """As the run's settings say, by default `config.model`. With LoRA, only an adapter is its own."""
+        (name, adapter), where = source or Source(config.model), placement(config)
+        temperature = temperature or config.sampling.temperature
+        if not (config.lora.rank or adapter):
+            return cls.load(name, where, temperature, trainable=trainable, chat=config.chat)
+        tokenizer, base = load_tokenizer(name, config.chat), frozen_base(name, where)
+        trunk = (model := base.view()).base_model
+        if adapter:
+            load_adapter(model, adapter, trainable)
+        elif trainable:
+            add_adapter(model, config.lora, config.seed)
+        exact = {key: weight.data for key, weight in trunk.named_parameters() if weight.requires_grad}
+        for key, weight in trunk.named_parameters():
+            if "lora_" in key:
+                weight.data = weight.data.to(trunk.dtype)
+        head, ends = base.head_at(temperature), end_tokens(model, tokenizer)
+        return cls(trunk, head, tokenizer, ends, can_share_prompts(trunk), exact, base, bool(adapter))
 
     def trainable_copy(self) -> Self:
         """Weights that are frozen anyway are shared."""
-        shared = {id(weight): weight for weight in self.trunk.parameters() if not weight.requires_grad}
-        return replace(
-            self, trunk=copy.deepcopy(self.trunk, shared), exact_weights=copy.deepcopy(self.exact_weights)
-        )
+        exact = copy.deepcopy(self.exact_weights)
+        return replace(self, trunk=copy_sharing_frozen(self.trunk), exact_weights=exact)
 
     def frozen_copy(self) -> Self:
-        """A copy that training leaves as it is."""
-        if self.has_adapter:
-            return replace(self, exact_weights={}, is_adapter_off=True)
-        frozen = replace(self, exact_weights={}).trainable_copy()
-        frozen.trunk.requires_grad_(False)
-        return frozen
+        """Of the model before any training, which leaves this copy as it is."""
+        if self.base and not self.is_adapted:  # a new adapter has no effect, and would only cost time
+            return replace(self, trunk=self.base.view().base_model, exact_weights={})
+        return replace(self, trunk=copy_sharing_frozen(self.trunk).requires_grad_(False), exact_weights={})
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
         return encode_prompts(self.tokenizer, prompts)
@@ -84,8 +94,7 @@ class LanguageModel:
         return self.tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
 
     def logprobs(self, groups: Sequence[Group]) -> ReplyLogprobs:
-        with adapter_off(self.trunk) if self.is_adapter_off else nullcontext():
-            states, tokens, mask = reply_states(self.trunk, groups, share=self.share_prompts)
+        states, tokens, mask = reply_states(self.trunk, groups, share=self.share_prompts)
         states = states[:, :-1]
         real = self.head.logprobs(states[mask], tokens[mask])
         return ReplyLogprobs(real.new_zeros(mask.shape).masked_scatter(mask, real), states, mask)
@@ -95,28 +104,3 @@ def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> li
     declared = model.generation_config.eos_token_id
     declared = declared if isinstance(declared, list) else [declared]
     return sorted({tokenizer.eos_token_id, *declared, *end_of_turn(tokenizer)} - {None})
-
-
-def head_maker(model: PreTrainedModel, name: str, temperature: float) -> Callable[[torch.dtype], TokenHead]:
-    """Call it before rounding the trunk, to which the output layer may be tied."""
-    (scale, cap), layer = _logit_transform(model, name), model.get_output_embeddings()
-    return partial(
-        TokenHead, layer.weight.data, layer.bias, temperature / scale, cap=cap and cap / temperature
-    )
-
-
-def _logit_transform(model: PreTrainedModel, name: str) -> tuple[float, float | None]:
-    """`TokenHead` stands in for all that follows the trunk: a linear layer, a scale and a soft cap."""
-    probe = torch.arange(2, device=model.device)[None]
-    inputs = {"input_ids": probe, "attention_mask": torch.ones_like(probe), "use_cache": False}
-    config = model.config.get_text_config()
-    cap, theirs = getattr(config, "final_logit_softcapping", None), model(**inputs).logits
-    with suppress(RuntimeError):  # the head takes something other than the trunk's states
-        plain = model.get_output_embeddings()(model.base_model(**inputs).last_hidden_state)
-        for scale in (1, getattr(config, "logit_scale", None) or 1 / getattr(config, "logits_scaling", 1)):
-            ours = cap * (plain * scale / cap).tanh() if cap else plain * scale
-            if torch.allclose(ours, theirs, rtol=1e-4, atol=1e-4):
-                return scale, cap
-    raise PreftuneError(
-        f"the model {name!r} has more than a linear layer after its trunk, which is not supported"
-    )

@@ -2,10 +2,13 @@
 
 A row holds a prompt and then its replies end to end. Each reply's positions restart after the prompt,
 and the attention mask hides the replies from each other, so every state equals the one that the reply
-would have alone. Models that cannot take such a mask get the plain layout: one reply a row.
+would have alone. Where prompts share a long opening, such as a system prompt, several go in a row
+behind one copy of it. Models that cannot take such a mask get the plain layout: one reply a row.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +19,9 @@ from transformers.cache_utils import DynamicLayer
 
 from preftune.lm import cpu_kernels
 
-PROMPT, PADDING = 0, -1  # segment numbers; replies count from 1
+SHARED, PADDING = 0, -1  # in place of a prompt's or a reply's number, which count from 1
+OPENING_SHARE = 0.2  # of all tokens, from which sharing it pays for the longer rows
+ROW_TOKENS = 1024
 WIDTH_STEP = 8  # few distinct shapes keep the matrix libraries' kernel caches small
 
 
@@ -65,32 +70,50 @@ def in_batches[T](work: Callable[[list[int]], Iterable[T]], sizes: Sequence[int]
     return [results[index] for index in range(len(sizes))]
 
 
+def shared_opening(prompts: Sequence[list[int]]) -> int:
+    """How many tokens all the prompts begin with. Each keeps at least one of its own."""
+    first, last, most = min(prompts), max(prompts), min(map(len, prompts)) - 1  # what these share, all do
+    return next((place for place in range(most) if first[place] != last[place]), most)
+
+
+def groups_a_pass(groups: Sequence[Group], budget: int, *, share: bool) -> int:
+    """How many of these `reply_states` can take at once, within `budget` tokens."""
+    opening = _opening(groups) if share else 0
+    rows = math.ceil(budget / ROW_TOKENS)
+    return max(1, (budget - rows * opening) // (max(group.size for group in groups) - opening))
+
+
 def reply_states(trunk: PreTrainedModel, groups: Sequence[Group], *, share: bool) -> ReplyStates:
-    rows = groups if share else [Group(prompt, [reply]) for prompt, replies in groups for reply in replies]
-    lengths = [len(reply) for row in rows for reply in row.replies]
-    width = max(row.size for row in rows)
+    opening = _opening(groups) if share else 0
+    rows = _rows(groups, opening) if share else [[Group(p, [r])] for p, replies in groups for r in replies]
+    lengths = [len(reply) for group in groups for reply in group.replies]
+    width = opening + max(sum(group.size - opening for group in row) for row in rows)
     width += -width % WIDTH_STEP
 
     ids, positions = np.zeros((2, len(rows), width), dtype=np.int64)
-    segments = np.full_like(ids, PADDING)
+    owners = np.full((len(rows), width, 2), PADDING)  # each token's prompt and reply
+    ids[:, :opening], positions[:, :opening] = groups[0].prompt[:opening], np.arange(opening)
+    owners[:, :opening] = SHARED
     cells = np.zeros((len(lengths), 1 + max(lengths)), dtype=np.int64)  # into the flattened rows
     reply_cells = iter(cells)
-    for row, (prompt, replies) in enumerate(rows):
-        end = 0
-        for segment, tokens in enumerate([prompt, *replies]):
-            columns = np.arange(end, end + len(tokens))
-            ids[row, columns], segments[row, columns] = tokens, segment
-            positions[row, columns] = columns if segment == PROMPT else columns - end + len(prompt)
-            if segment != PROMPT:
-                next(reply_cells)[: 1 + len(tokens)] = row * width + np.append(len(prompt) - 1, columns)
-            end += len(tokens)
+    for row, members in enumerate(rows):
+        end = opening
+        for number, (prompt, replies) in enumerate(members, 1):
+            prompt_end = end + len(prompt) - opening
+            for segment, tokens in enumerate([prompt[opening:], *replies]):
+                columns = np.arange(end, end + len(tokens))
+                ids[row, columns], owners[row, columns] = tokens, (number, segment)
+                positions[row, columns] = columns - end + (opening if segment == SHARED else len(prompt))
+                if segment != SHARED:
+                    next(reply_cells)[: 1 + len(tokens)] = row * width + np.append(prompt_end - 1, columns)
+                end += len(tokens)
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(trunk.device)
 
     # With one reply a row, the padding is on the right and causal attention hides it.
     shared = len(rows) < len(lengths)
-    visible = _visible(on_device(segments)) if shared else on_device(np.ones_like(ids))
+    visible = _visible(on_device(owners)) if shared else on_device(np.ones_like(ids))
     hidden = trunk(
         input_ids=on_device(ids), position_ids=on_device(positions), attention_mask=visible, use_cache=False
     ).last_hidden_state
@@ -104,7 +127,22 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return (values.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
-def _visible(segments: Tensor) -> Tensor:
-    """[row, 1, query, key]: a token sees the earlier tokens of the prompt and of its own reply."""
-    queries, keys = segments[:, None, :, None], segments[:, None, None, :]
-    return ((keys == PROMPT) | (keys == queries)).tril()
+def _opening(groups: Sequence[Group]) -> int:
+    opening = shared_opening([group.prompt for group in groups])
+    return opening if opening * len(groups) >= OPENING_SHARE * sum(group.size for group in groups) else 0
+
+
+def _rows(groups: Sequence[Group], opening: int) -> list[list[Group]]:
+    """In order, and about equally long."""
+    if not opening:
+        return [[group] for group in groups]
+    sizes = np.array([group.size - opening for group in groups])
+    count = math.ceil(sizes.sum() / max(ROW_TOKENS - opening, opening))
+    places = (sizes.cumsum() - sizes / 2) * count // sizes.sum()
+    return [list(compress(groups, places == place)) for place in np.unique(places)]
+
+
+def _visible(owners: Tensor) -> Tensor:
+    """[row, 1, query, key]: a token sees the earlier tokens of the opening, its prompt and its own reply."""
+    queries, keys = owners[:, None, :, None], owners[:, None, None, :]
+    return ((keys == SHARED) | (keys == queries)).all(-1).tril()

@@ -8,6 +8,7 @@ from jinja2 import StrictUndefined, Template
 from preftune.config import Config
 from preftune.report.plots import learning_curve, training_curves
 from preftune.report.summary import describe_curve, describe_labels
+from preftune.report.verdict import verdict
 from preftune.results import Background, Evaluation, TuningResult
 
 
@@ -25,6 +26,8 @@ def render_report(
         name=name,
         config=config,
         result=result,
+        verdict=verdict(config, background.chat, reward, tuning, result),
+        warm_start=background.warm_start,
         judge=config.labeler.public_name,
         reward=reward,
         labels=reward and describe_labels(reward.sources),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from preftune.results import Headline, Sources, Status, Validation, Version
+from preftune.results import Comparison, Headline, Sources, Status, Validation, Version
 
 SHOWN_CHARACTERS = 60
 
@@ -25,15 +25,42 @@ def describe_labels(sources: Sources) -> str:
         parts.insert(
             0, f"{sources.own} picks by {sources.people} {'people' if sources.people > 1 else 'person'}"
         )
-    return ", and ".join(parts)
+    others = {
+        "of the winners written by the labeler": sources.written,
+        'answers of "all bad"': sources.all_bad,
+        "example replies": sources.examples,
+    }
+    extras = ", ".join(f"{count} {name}" for name, count in others.items() if count)
+    return ", and ".join(parts) + f" (with {extras})" * bool(extras)
+
+
+def more_labels_help(result: Validation) -> bool:
+    """A falling loss alone can come from a surer model that is right no more often."""
+    (_, before), (_, after) = result.curve[-2:]
+    return result.is_still_learning and round(after, 2) > round(before, 2)
+
+
+def describe_comparison(first: str, second: str, result: Comparison) -> str:
+    low, high = result.win_rate_ci
+    finding = (
+        f"{first} is better"
+        if low > 0.5
+        else f"{second} is better"
+        if high < 0.5
+        else "neither is clearly better"
+    )
+    return (
+        f"{first} wins {result.win_rate:.0%} ({low:.0%} to {high:.0%}) against {second}, "
+        f"in {result.judged} comparisons by {result.judge}: {finding}"
+    )
 
 
 def describe_curve(result: Validation) -> str:
     (half, before), (whole, after) = result.curve[-2:]
     step = f"from {half} to {whole} picks, validation accuracy went from {before:.0%} to {after:.0%}"
-    if result.is_still_learning:
+    if more_labels_help(result):
         return f"More labels should help: {step}, and the loss clearly fell"
-    return f"It is not clear that more labels would help: {step}, and the loss did not clearly fall"
+    return f"It is not clear that more labels would help: {step}"
 
 
 def describe_eval(result: Headline) -> str:

@@ -1,4 +1,4 @@
-"""Length, repetition and diversity of replies. A punctuation mark counts as a word."""
+"""Length, repetition and diversity of replies. In n-grams, a punctuation mark counts as a word."""
 
 import re
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 WORD = re.compile(r"\w+|[^\w\s]")
+SPOKEN_WORD = re.compile(r"\w+(?:['\u2019]\w+)*")
 NGRAM_SIZES = (2, 3, 4)
 
 
@@ -17,14 +18,18 @@ class TextStats(NamedTuple):
 
 
 def text_stats(replies: Sequence[str]) -> TextStats:
-    split = [tuple(WORD.findall(reply.lower())) for reply in replies]
+    split = list(map(split_words, replies))
     pairs = [pair for words in split for pair in ngrams(words, 2)]
     return TextStats(
-        words=sum(map(len, split)) / len(split),
+        words=sum(len(SPOKEN_WORD.findall(reply)) for reply in replies) / len(replies),
         repetition=repetition(split),
         diversity=len(set(pairs)) / max(1, len(pairs)),
         commonest=max(Counter(split).values()) / len(split),
     )
+
+
+def split_words(text: str) -> tuple[str, ...]:
+    return tuple(WORD.findall(text.lower()))
 
 
 def repetition(replies: Iterable[Sequence[Hashable]]) -> float:

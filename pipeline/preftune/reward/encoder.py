@@ -23,8 +23,9 @@ BATCH_TOKENS = 2048
 
 
 class Reader:
-    def __init__(self, auto_class: Any, name: str, device: torch.device) -> None:
-        self.tokenizer, self.model = load_tokenizer(name), load_model(auto_class, name, device)
+    def __init__(self, auto_class: Any, name: str, device: torch.device, revision: str | None = None) -> None:
+        self.name, self.tokenizer = name, load_tokenizer(name)
+        self.model = load_model(auto_class, name, device, revision=revision)
         self.tokenizer.truncation_side, self.tokenizer.padding_side = "left", "right"
         self.limit = min(self.tokenizer.model_max_length, context_length(self.model.config))
         pad_token = self.tokenizer.pad_token_id
@@ -63,8 +64,8 @@ def check_encoder(name: str) -> None:
 class SentenceEncoder(Reader):
     """A text's meaning, as the mean of its last states."""
 
-    def __init__(self, name: str, placement: Placement) -> None:
-        super().__init__(AutoModel, name, placement.device)
+    def __init__(self, name: str, placement: Placement, revision: str | None = None) -> None:
+        super().__init__(AutoModel, name, placement.device, revision)
         round_weights(self.model, self.tokenizer, placement)
         self.width = self(["."]).shape[1]
 

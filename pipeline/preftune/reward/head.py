@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from preftune.compute import ranks
-from preftune.labels.store import Pick
 from preftune.ppo.preference import choice_loss
+from preftune.reward.lessons import Lesson
 from preftune.reward.model import Views
 from preftune.reward.validation import CURVE_SHARES, by_question, candidate_counts, centred, winners
 
@@ -32,7 +32,7 @@ class Questions(NamedTuple):
     views: Views
 
     @classmethod
-    def of(cls, features: Tensor, picks: Sequence[Pick], views: Views) -> Self:
+    def of(cls, features: Tensor, picks: Sequence[Lesson], views: Views) -> Self:
         return cls(centred(features, counts := candidate_counts(picks)), counts, winners(picks), views)
 
     def where(self, chosen: Tensor) -> "Questions":

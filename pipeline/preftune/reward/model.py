@@ -1,11 +1,11 @@
-"""r(x, y): a copy of ρ's trunk, features of the reply, and a scalar head.
+"""r(x, y): the untuned model's trunk, features of the reply, and a scalar head.
 
 The paper's one feature vector is the last token's state. With few labels, several views learn faster:
 - the mean embedding of the reply's distinct tokens (its words);
 - its mean state after the prompt (how it fits);
-- the state after the reply alone and a cue that calls for a judgement (what the model would say of it);
+- the state after the reply and a cue that calls for a judgement (what the model would say of it);
 - its surface: length, repetition, spelling and the like;
-- a sentence encoder's vector (what it means).
+- a sentence encoder's vector (what it means) and, with `relevance`, how near that lies to the prompt's.
 """
 
 import math
@@ -18,22 +18,27 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import AutoModel, PreTrainedModel, PreTrainedTokenizerBase
 
 from preftune.compute.device import Placement, choose_placement
 from preftune.compute.memory import microbatch_tokens
-from preftune.config import Reward
-from preftune.data.conversations import Messages, pack
+from preftune.config import Chat, Reward
+from preftune.data.conversations import Messages, as_messages, pack
 from preftune.data.files import read_json, write_json
 from preftune.errors import PreftuneError, first_line
 from preftune.lm import loading
-from preftune.lm.chat import encode_prompts
-from preftune.lm.packing import Group, can_share_prompts, in_batches, masked_mean, reply_states
+from preftune.lm.base import Base, frozen_base
+from preftune.lm.chat import after_reply, encode_prompts
+from preftune.lm.packing import Group, ReplyStates, can_share_prompts, in_batches, masked_mean, reply_states
 from preftune.reward.encoder import SentenceEncoder
+from preftune.reward.pointers import Pointer
 from preftune.reward.surface import SURFACE_VIEWS, surface
 
 MAX_REPLIES_A_ROW = 8
 CUE = '" That is so'
+QUESTION = "Good reply? Yes or no."  # the cue, for a chat model that reads for relevance
+READING_TOKENS = 2048  # a pass with no gradients needs little memory
 
 
 class Views(NamedTuple):
@@ -57,6 +62,16 @@ class ScalarHead(nn.Module):
         return self.gain * (features @ self.weight) + self.bias
 
 
+class Reading(NamedTuple):
+    """How a reward model reads a reply."""
+
+    max_tokens: int
+    cue: list[int]  # empty for the paper's model
+    relevance: bool = (
+        False  # the cue follows the reply in its conversation, and the encoder reads the prompt too
+    )
+
+
 class RewardModel:
     """Call it with prompts and replies as text, so its tokenizer need not be the policy's."""
 
@@ -64,20 +79,23 @@ class RewardModel:
         self,
         trunk: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        max_tokens: int,
-        cue: list[int],
+        reading: Reading,
         encoder: SentenceEncoder | None,
+        base: Base | None = None,
     ) -> None:
-        """With no `cue`, it is the paper's model."""
-        self.trunk, self.tokenizer, self.cue, self.encoder = trunk, tokenizer, cue, encoder
-        self.max_tokens = min(max_tokens, loading.context_length(trunk.config) - len(self.cue))
+        """`base` is given if the trunk is a view of it."""
+        self.trunk, self.tokenizer, self.encoder, self.base = trunk, tokenizer, encoder, base
+        self.cue, self.relevance = reading.cue, reading.relevance
+        self.max_tokens = min(reading.max_tokens, loading.context_length(trunk.config) - len(self.cue))
         width = trunk.get_input_embeddings().embedding_dim
-        sizes = [width, width, width, *SURFACE_VIEWS] if cue else [width]
+        sizes = [width, width, width, *SURFACE_VIEWS] if self.cue else [width]
         self.trunk_width = sum(sizes[:3])
-        self.views = Views([*sizes, encoder.width], encoder.width) if encoder else Views(sizes)
+        self.views = Views(sizes)
+        if encoder:
+            self.views = Views([*sizes, *[1] * self.relevance, encoder.width], encoder.width)
         self.head = ScalarHead(sum(self.views.sizes)).to(trunk.device)
         self.share_prompts = can_share_prompts(trunk)
-        self.batch_tokens = microbatch_tokens(trunk)
+        self.batch_tokens = max(microbatch_tokens(trunk), READING_TOKENS)
         self.exact_weights: list[Tensor] = []  # of the trunk's trainable part, before rounding
 
     @classmethod
@@ -88,36 +106,49 @@ class RewardModel:
         placement: Placement,
         generator: torch.Generator,
         trainable: bool = True,
-        template: bool = True,
+        chat: Chat = loading.AS_PUBLISHED,
+        may_share: bool = False,
     ) -> Self:
-        """`full` is the paper's model. The other kinds read only the lower layers."""
-        config, is_full = loading.load_config(name), settings.kind == "full"
+        """`full` is the paper's model. The other kinds read only the lower layers.
+
+        With `may_share`, a trunk that stays frozen is a view of the base that the policy is on.
+        """
+        config, tokenizer = loading.load_config(name), loading.load_tokenizer(name, chat)
+        is_full, trainable = settings.kind == "full", trainable and settings.kind != "head"
         if not is_full:
-            config.num_hidden_layers = max(1, round(config.num_hidden_layers * settings.depth))
-            if getattr(config, "layer_types", None):
-                config.layer_types = config.layer_types[: config.num_hidden_layers]
-        trunk = loading.load_model(AutoModel, name, placement.device, config)
-        tokenizer = loading.load_tokenizer(name, template)
-        cue = [] if is_full else tokenizer(CUE, add_special_tokens=False)["input_ids"]
+            loading.keep_layers(config, max(1, round(config.num_hidden_layers * settings.depth)))
+        if base := frozen_base(name, placement) if may_share and not trainable else None:
+            trunk, exact = base.lower_trunk(config.num_hidden_layers), []
+        else:
+            trunk = loading.load_model(AutoModel, name, placement.device, config)
+            exact = [weight.data for weight in loading.unfreeze_blocks(trunk).values()] if trainable else []
+            loading.round_weights(trunk, tokenizer, placement)
+        cue = after_reply(tokenizer, QUESTION) if settings.relevance and tokenizer.chat_template else CUE
+        tokens = [] if is_full else tokenizer(cue, add_special_tokens=False)["input_ids"]
         encoder = SentenceEncoder(settings.encoder, placement) if settings.uses_encoder else None
-        model = cls(trunk, tokenizer, settings.max_tokens, cue, encoder)
-        if trainable and settings.kind != "head":
-            model.exact_weights = [weight.data for weight in loading.unfreeze_blocks(trunk).values()]
-        loading.round_weights(trunk, model.tokenizer, placement)
-        size = len(model.head.weight)
+        model = cls(trunk, tokenizer, Reading(settings.max_tokens, tokens, settings.relevance), encoder, base)
+        model.exact_weights, size = exact, len(model.head.weight)
         model.head.weight.data.copy_(torch.randn(size, generator=generator) / math.sqrt(size + 1))
         return model
 
     @classmethod
     def load(cls, folder: str | Path, placement: Placement | None = None) -> Self:
         folder, placement = Path(folder), placement or choose_placement()
-        settings = read_json(folder / "reward.json")
-        trunk = loading.load_model(AutoModel, str(folder), placement.device)
-        encoder = SentenceEncoder(str(folder / "encoder"), placement) if settings["encoder"] else None
-        model = cls(
-            trunk, loading.load_tokenizer(str(folder)), settings["max_tokens"], settings["cue"], encoder
-        )
-        loading.round_weights(trunk, model.tokenizer, placement)
+        saved, tokenizer = read_json(folder / "reward.json"), loading.load_tokenizer(str(folder))
+        base = encoder = None
+        if "base" in saved:
+            pointer = Pointer(**saved["base"])
+            base = frozen_base(pointer.found_from(folder), placement, pointer.revision)
+            trunk = base.lower_trunk(loading.load_config(str(folder)).num_hidden_layers)
+        else:
+            trunk = loading.load_model(AutoModel, str(folder), placement.device)
+            loading.round_weights(trunk, tokenizer, placement)
+        if saved["encoder"] is True:
+            encoder = SentenceEncoder(str(folder / "encoder"), placement)
+        elif saved["encoder"]:
+            encoder = SentenceEncoder(saved["encoder"]["name"], placement, saved["encoder"]["revision"])
+        reading = Reading(**{key: saved[key] for key in Reading._fields if key in saved})
+        model = cls(trunk, tokenizer, reading, encoder, base)
         try:
             model.head.load_state_dict(load_file(folder / "head.safetensors"))
         except (OSError, RuntimeError, SafetensorError) as error:
@@ -133,13 +164,18 @@ class RewardModel:
         for weight, exact, value in zip(weights, self.exact_weights, values, strict=True):
             weight.copy_(exact.copy_(value))
 
-    def save(self, folder: Path) -> None:
-        loading.save_pretrained(folder, self.trunk, self.tokenizer)
+    def save(self, folder: Path, home: Path | None = None) -> None:
+        """Without a shared base or an encoder from the Hub. `home` is where the folder is to lie."""
+        home, saved = home or folder, Reading(self.max_tokens, self.cue, self.relevance)._asdict()
+        loading.save_pretrained(folder, self.trunk.config if self.base else self.trunk, self.tokenizer)
         save_file(self.head.state_dict(), folder / "head.safetensors")
-        if self.encoder:
+        saved |= {"base": Pointer.to(self.base.name, home)._asdict()} if self.base else {}
+        saved["encoder"] = bool(self.encoder)
+        if self.encoder and Path(self.encoder.name).is_dir():
             loading.save_pretrained(folder / "encoder", self.encoder.model, self.encoder.tokenizer)
-        settings = {"max_tokens": self.max_tokens, "cue": self.cue, "encoder": bool(self.encoder)}
-        write_json(folder / "reward.json", settings)
+        elif self.encoder:
+            saved["encoder"] = Pointer.to(self.encoder.name, home)._asdict()
+        write_json(folder / "reward.json", saved)
 
     @torch.no_grad()
     def __call__(
@@ -157,7 +193,7 @@ class RewardModel:
         prompts, replies = zip(*places, strict=True)
         views = [self.trunk_features(prompts, replies)]
         views += [surface(prompts, replies).to(self.trunk.device)] if self.cue else []
-        views += [self.encoder(replies)] if self.encoder else []
+        views += self._meaning(prompts, replies)
         return torch.cat(views, dim=1)[[places[pair] for pair in pairs]]
 
     def trunk_features(self, prompts: Sequence[str], replies: Sequence[str]) -> Tensor:
@@ -174,7 +210,8 @@ class RewardModel:
         return sum(map(self._size, self._encode([prompt] * len(replies), replies)))
 
     def _size(self, group: Group) -> int:
-        return group.size + sum(len(reply + self.cue) for reply in group.replies if self.cue)
+        again = sum(map(len, group.replies)) if self.cue and not self.relevance else 0
+        return group.size + again + len(group.replies) * len(self.cue)
 
     def _encode(self, prompts: Sequence[str], replies: Sequence[str]) -> list[Group]:
         """Text over the limit loses its start: candidates differ at their ends."""
@@ -195,17 +232,35 @@ class RewardModel:
             groups += [Group(context, endings[start : start + MAX_REPLIES_A_ROW]) for start in starts]
         return groups
 
+    def _meaning(self, prompts: Sequence[str], replies: Sequence[str]) -> list[Tensor]:
+        if not self.encoder:
+            return []
+        meaning = self.encoder(replies)
+        if not self.relevance:
+            return [meaning]
+        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
+        topics = self.encoder([as_messages(prompt)[-1]["content"] for prompt in places])
+        return [torch.cosine_similarity(topics[[places[p] for p in prompts]], meaning)[:, None], meaning]
+
     def _pool(self, groups: list[Group]) -> Tensor:
-        states, tokens, mask = reply_states(self.trunk, groups, share=self.share_prompts)
-        if not self.cue:
-            return _last(states, mask)
-        start = [self.tokenizer.bos_token_id or self.tokenizer.eos_token_id]
-        cued = [Group(start, [reply + self.cue for reply in group.replies]) for group in groups]
-        cued_states, _, cued_mask = reply_states(self.trunk, cued, share=self.share_prompts)
+        if self.cue and self.relevance:
+            states, tokens, cued = self._read_with_cue(groups)
+            verdict, mask = _last(states, cued), pad(cued[:, len(self.cue) :], (0, len(self.cue)))
+        else:
+            states, tokens, mask = reply_states(self.trunk, groups, share=self.share_prompts)
+            if not self.cue:
+                return _last(states, mask)
+            start = [self.tokenizer.bos_token_id or self.tokenizer.eos_token_id]
+            alone = self._read_with_cue([Group(start, group.replies) for group in groups])
+            verdict = _last(alone.states, alone.mask)
         is_repeat = (tokens[:, :, None] == tokens[:, None]).tril(-1).any(2)
         words = masked_mean(self.trunk.get_input_embeddings()(tokens), mask & ~is_repeat)
         fit = masked_mean(states[:, 1:], mask).where(mask.any(1, keepdim=True), states[:, 0].float())
-        return torch.cat([words, fit, _last(cued_states, cued_mask)], dim=1)
+        return torch.cat([words, fit, verdict], dim=1)
+
+    def _read_with_cue(self, groups: list[Group]) -> ReplyStates:
+        cued = [Group(prompt, [reply + self.cue for reply in replies]) for prompt, replies in groups]
+        return reply_states(self.trunk, cued, share=self.share_prompts)
 
 
 def _last(states: Tensor, mask: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ def reference_samples(sampler: Sampler, prompts: Sequence[str], count: int, seed
     chosen = prompts_at(prompts, 0, math.ceil(count / CANDIDATES), (seed, "normalise"))
     groups = sampler.draw(chosen, CANDIDATES, seeded(seed, "normalise"))
     # PPO scores only the replies that had a place to cut, so they set the scale, unless they are too few.
-    has_enough = sum(reply.complete for group in groups for reply in group) >= count / 4
-    return Samples(chosen, [[r.text for r in group if r.complete or not has_enough] for group in groups])
+    has_enough = sum(reply.is_shown for group in groups for reply in group) >= count / 4
+    return Samples(chosen, [[r.text for r in group if r.is_shown or not has_enough] for group in groups])
 
 
 def normalise(scorer: Scorer, samples: Samples) -> Normalised:

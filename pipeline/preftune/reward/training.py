@@ -12,11 +12,11 @@ from preftune.compute import ranks
 from preftune.compute.memory import explaining_training_memory
 from preftune.compute.optimizer import MasterAdam
 from preftune.config import Reward
-from preftune.labels.store import Pick
 from preftune.lm.packing import batches_by_size
 from preftune.ppo.preference import choice_loss
 from preftune.results import Validation
 from preftune.reward.head import Questions, cross_validate, fit_weights, growing_fits
+from preftune.reward.lessons import Lesson, prompts_of
 from preftune.reward.model import RewardModel
 from preftune.reward.normalising import Samples, normalise
 from preftune.reward.validation import (
@@ -35,18 +35,8 @@ FEATURE_CHUNK = 128
 Show = Callable[[float], None]  # takes the share of the work that is done
 
 
-def informative(picks: Sequence[Pick]) -> list[Pick]:
-    """Merge identical candidates, and drop the questions that then offer no choice."""
-    merged = [(pick, list(dict.fromkeys(pick.candidates))) for pick in picks]
-    return [
-        Pick(pick.prompt, texts, texts.index(pick.candidates[pick.best]))
-        for pick, texts in merged
-        if len(texts) > 1
-    ]
-
-
 def fit_head(
-    model: RewardModel, picks: Sequence[Pick], questions: Questions, generator: torch.Generator
+    model: RewardModel, picks: Sequence[Lesson], questions: Questions, generator: torch.Generator
 ) -> Validation:
     """`questions` are the picks' `frozen_questions`."""
     folds = assign_folds(picks, FOLDS, generator)
@@ -56,7 +46,7 @@ def fit_head(
 
 def fit_head_then_trunk(
     model: RewardModel,
-    picks: Sequence[Pick],
+    picks: Sequence[Lesson],
     questions: Questions,
     settings: Reward,
     generator: torch.Generator,
@@ -83,7 +73,7 @@ def fit_head_then_trunk(
     return validate([*curve[:-1], (len(training), scores)], validation).but(trunk_is_tuned=pays)
 
 
-def choose_and_score(head: Tensor, tuned: Tensor, picks: Sequence[Pick]) -> tuple[bool, Tensor]:
+def choose_and_score(head: Tensor, tuned: Tensor, picks: Sequence[Lesson]) -> tuple[bool, Tensor]:
     """Whether the tuned trunk's scores beat the head's, and scores that this choice does not flatter:
     each half of the prompts gets those of the model that the other half prefers."""
     best = winners(picks)
@@ -97,7 +87,7 @@ def choose_and_score(head: Tensor, tuned: Tensor, picks: Sequence[Pick]) -> tupl
 
 
 def fine_tune(
-    model: RewardModel, picks: Sequence[Pick], settings: Reward, generator: torch.Generator, show: Show
+    model: RewardModel, picks: Sequence[Lesson], settings: Reward, generator: torch.Generator, show: Show
 ) -> Validation:
     """The paper's: train on most of the picks, and validate on the rest."""
     _, training, validation = _set_aside(picks, generator)
@@ -115,7 +105,7 @@ def fine_tune(
 
 def train_on(
     model: RewardModel,
-    picks: Sequence[Pick],
+    picks: Sequence[Lesson],
     settings: Reward,
     generator: torch.Generator,
     show: Show,
@@ -136,7 +126,7 @@ def train_on(
     ]
     for step, batch in enumerate(batches):
         mine = ranks.share(batch)
-        sizes = [model.size(*picks[index][:2]) for index in mine]
+        sizes = [model.size(picks[index].prompt, picks[index].candidates) for index in mine]
         with explaining_training_memory(model.batch_tokens):
             for microbatch in batches_by_size(sizes, model.batch_tokens):
                 chosen = [picks[index] for index in mine[microbatch]]
@@ -154,12 +144,14 @@ def normalise_head(model: RewardModel, samples: Samples) -> None:
     model.head.bias.mul_(fit.gain).add_(fit.bias)
 
 
-def frozen_questions(model: RewardModel, picks: Sequence[Pick], show: Show = lambda share: None) -> Questions:
+def frozen_questions(
+    model: RewardModel, picks: Sequence[Lesson], show: Show = lambda share: None
+) -> Questions:
     return Questions.of(frozen_features(model, picks, show), picks, model.views)
 
 
 @torch.no_grad()
-def frozen_features(model: RewardModel, picks: Sequence[Pick], show: Show = lambda share: None) -> Tensor:
+def frozen_features(model: RewardModel, picks: Sequence[Lesson], show: Show = lambda share: None) -> Tensor:
     """[candidate, D], on the CPU."""
     chunks = []
     for start in range(0, len(picks), FEATURE_CHUNK):
@@ -169,14 +161,16 @@ def frozen_features(model: RewardModel, picks: Sequence[Pick], show: Show = lamb
     return torch.cat(chunks)
 
 
-def _set_aside(picks: Sequence[Pick], generator: torch.Generator) -> tuple[Tensor, list[Pick], list[Pick]]:
+def _set_aside(
+    picks: Sequence[Lesson], generator: torch.Generator
+) -> tuple[Tensor, list[Lesson], list[Lesson]]:
     """Which picks are held out, then the training picks and the held-out ones."""
     held = assign_folds(picks, max(FOLDS, len(picks) // MAX_VALIDATION_PICKS), generator) == 0
     return held, list(compress(picks, ~held)), list(compress(picks, held))
 
 
 @torch.no_grad()
-def _scores(model: RewardModel, picks: Sequence[Pick], fixed: Tensor | None = None) -> Tensor:
+def _scores(model: RewardModel, picks: Sequence[Lesson], fixed: Tensor | None = None) -> Tensor:
     """On the CPU."""
 
     def rows(chosen: Tensor) -> Sequence[Tensor]:
@@ -187,12 +181,12 @@ def _scores(model: RewardModel, picks: Sequence[Pick], fixed: Tensor | None = No
     return pad_sequence([row for chunk in chunks for row in ranks.spread(rows, chunk)], True, -math.inf)
 
 
-def _trunk_scores(model: RewardModel, picks: Sequence[Pick], fixed: Tensor | None) -> Tensor:
+def _trunk_scores(model: RewardModel, picks: Sequence[Lesson], fixed: Tensor | None) -> Tensor:
     head, features = model.head, model.trunk_features(*_texts(picks))
     scores = by_question(head.gain * (features @ head.weight[: model.trunk_width]), candidate_counts(picks))
     return scores if fixed is None else scores + fixed[:, : scores.shape[1]].to(scores.device)
 
 
-def _texts(picks: Sequence[Pick]) -> tuple[list[str], list[str]]:
+def _texts(picks: Sequence[Lesson]) -> tuple[list[str], list[str]]:
     """A prompt for each candidate, and the candidates."""
-    return [p.prompt for p in picks for _ in p.candidates], [text for p in picks for text in p.candidates]
+    return [prompt for p in picks for prompt in prompts_of(p)], [text for p in picks for text in p.candidates]

@@ -2,27 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from preftune.errors import PreftuneError
-from preftune.labels.store import Pick
 from preftune.ppo.preference import choice_accuracy, choice_credits, choice_loss
 from preftune.report.intervals import Z, grouped_interval, grouped_variance
 from preftune.results import Validation
+from preftune.reward.lessons import Lesson, is_a_test
 
 FOLDS = 5
 CURVE_SHARES = (0.25, 0.5, 1.0)
 
 
-def subject(pick: Pick) -> str:
+def subject(pick: Lesson) -> str:
     """Picks on one prompt are not independent. With no prompt, picks on one question are not."""
     return pick.prompt or min(pick.candidates)
 
 
-def assign_folds(picks: Sequence[Pick], folds: int, generator: torch.Generator) -> Tensor:
+def assign_folds(picks: Sequence[Lesson], folds: int, generator: torch.Generator) -> Tensor:
     """All picks on one subject share a fold."""
     keys = list(map(subject, picks))
     distinct = list(dict.fromkeys(keys))
@@ -35,7 +36,7 @@ def assign_folds(picks: Sequence[Pick], folds: int, generator: torch.Generator) 
     return torch.tensor([fold[key] for key in keys])
 
 
-def winners(picks: Sequence[Pick]) -> Tensor:
+def winners(picks: Sequence[Lesson]) -> Tensor:
     return torch.tensor([pick.best for pick in picks])
 
 
@@ -45,7 +46,7 @@ def by_question(values: Tensor, counts: Tensor) -> Tensor:
     return values.new_full(real.shape, -math.inf).masked_scatter(real, values)
 
 
-def candidate_counts(picks: Sequence[Pick]) -> Tensor:
+def candidate_counts(picks: Sequence[Lesson]) -> Tensor:
     return torch.tensor([len(pick.candidates) for pick in picks])
 
 
@@ -55,8 +56,11 @@ def centred(values: Tensor, counts: Tensor) -> Tensor:
     return means.neg_().repeat_interleave(counts, 0).add_(values)  # in place: the features can be large
 
 
-def validate(curve: Sequence[tuple[int, Tensor]], picks: Sequence[Pick]) -> Validation:
+def validate(curve: Sequence[tuple[int, Tensor]], picks: Sequence[Lesson]) -> Validation:
     """`curve` holds the picks' scores after training on more and more other picks."""
+    if any(tests := list(map(is_a_test, picks))):
+        picks = list(compress(picks, tests))
+        curve = [(size, scores[torch.tensor(tests)]) for size, scores in curve]
     best, counts, scores = winners(picks), candidate_counts(picks), curve[-1][1]
     accuracy, chance = choice_accuracy(scores, best), fmean(1 / len(pick.candidates) for pick in picks)
     subjects = list(map(subject, picks))

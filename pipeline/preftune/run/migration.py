@@ -35,6 +35,7 @@ from preftune.run.state import (
     SplitDigests,
     State,
     TuningRecord,
+    WarmRecord,
 )
 from preftune.run.versions import Manifest, Versions, is_weights
 
@@ -96,7 +97,7 @@ class _Upgrade:
             self._prompts()
         if record := then.record("warm_start"):
             result = WarmStartResult(**record["result"])
-            self._add(warm_start=Record(**self._common("warm_start"), result=result))
+            self._add(warm_start=WarmRecord(**self._common("warm_start"), result=result))
         plan = self._plan()
         then.rename_in_store(plan.origin, plan.pool)
         if then.record("ppo"):

@@ -18,11 +18,13 @@ class Upstream(StrEnum):
     VALIDATION_PROMPTS = "the validation prompts"
     HELD_OUT_PROMPTS = "the held-out prompts"
     REFERENCES = "the reference replies"
-    UNTUNED = "the untuned model"
+    TAUGHT = "the replies to imitate"
+    UNTUNED = "the untuned model"  # ρ
     SAMPLED = "the model that is sampled"
     QUESTIONS = "the questions"
     LABELER = "the labeler"
     PICKS = "the picks"
+    OTHER_ANSWERS = 'the example replies or the answers of "all bad"'
     TUNED = "the tuned model"
     COMPARISONS = "the blind comparisons"
 
@@ -36,6 +38,7 @@ class Needs(NamedTuple):
 OPERATIONAL = {
     *("device", "sampling.batch", "ppo.checkpoint_seconds", "ppo.trackers"),
     *("labels.overlap", "labels.overlap_share", "labels.known_answers", "labels.known_share"),
+    "warm_start.after",
     *(key for key in DEFAULTS if key.startswith(("app.", "memory."))),
 }
 # These say how far to go, and which picks count. Raising a budget goes on from where the run stands.
@@ -48,29 +51,50 @@ def _keys(*names: str) -> tuple[str, ...]:
     return tuple(key for key in DEFAULTS if {key, key.partition(".")[0]} & {*names} and key not in skipped)
 
 
+CHAT_KEYS = ("sampling.template", "prompts.system")
 NEEDS: dict[Stage, Needs] = {
     "prompts": Needs(
         _keys("prompts", "model", "sampling.max_tokens", "sampling.template"),
         (Upstream.IMPORTED_PROMPTS, Upstream.HELD_OUT_COUNT),
     ),
     "warm_start": Needs(
-        _keys("warm_start", "model", "seed", "precision", "sampling.max_tokens", "sampling.template"),
-        (Upstream.TRAINING_PROMPTS, Upstream.REFERENCES),
+        _keys(
+            "warm_start",
+            "lora.rank",
+            "lora.alpha",
+            "lora.warm_lr",
+            "model",
+            "seed",
+            "precision",
+            "sampling.max_tokens",
+            *CHAT_KEYS,
+        ),
+        (Upstream.TRAINING_PROMPTS, Upstream.REFERENCES, Upstream.TAUGHT),
     ),
     "sample": Needs(
-        _keys("sampling", "seed"), (Upstream.UNTUNED, Upstream.TRAINING_PROMPTS, Upstream.SAMPLED)
+        _keys("sampling", "seed", *CHAT_KEYS), (Upstream.UNTUNED, Upstream.TRAINING_PROMPTS, Upstream.SAMPLED)
     ),
     "label": Needs((), (Upstream.QUESTIONS, Upstream.LABELER)),
     "reward": Needs(
-        _keys("reward", "sampling", "seed", "precision"),
+        _keys("reward", "sampling", "seed", "precision", *CHAT_KEYS),
         (
-            *(Upstream.UNTUNED, Upstream.PICKS),
+            *(Upstream.UNTUNED, Upstream.PICKS, Upstream.OTHER_ANSWERS),
             *(Upstream.TRAINING_PROMPTS, Upstream.VALIDATION_PROMPTS, Upstream.HELD_OUT_PROMPTS),
         ),
     ),
     # While these stay, tuning goes on. More picks add a round, and `Plan.obstacles` sees to fewer.
     "ppo": Needs(
-        _keys("ppo", "lora", "reward", "sampling", "seed", "precision", "labels.rounds", "labels.initial"),
+        _keys(
+            "ppo",
+            "lora",
+            "reward",
+            "sampling",
+            "seed",
+            "precision",
+            "labels.rounds",
+            "labels.initial",
+            *CHAT_KEYS,
+        ),
         (Upstream.UNTUNED, Upstream.TRAINING_PROMPTS, Upstream.VALIDATION_PROMPTS, Upstream.LABELER),
     ),
     "eval": Needs(
@@ -98,11 +122,13 @@ def idle_keys(config: Config) -> set[str]:
         ("labels.initial",): reward.is_learned and config.labels.rounds > 1,
         ("reward.max_tokens",): reward.is_learned,
         ("reward.encoder", "reward.depth"): reward.kind in ("auto", "head"),
+        ("reward.relevance",): reward.is_learned,
         ("reward.lr", "reward.batch", "reward.epochs"): reward.kind in ("auto", "full"),
         ("reward.trunk_from",): reward.kind == "auto",
         ("ppo.kl_control", "ppo.kl_target", "ppo.kl_gain"): ppo.adaptive_beta,
-        ("ppo.lr",): not config.lora.rank,
+        ("ppo.lr", "warm_start.lr"): not config.lora.rank,
         ("lora.alpha", "lora.lr"): config.lora.rank,
+        ("lora.warm_lr",): config.lora.rank and config.warm_start.epochs,
         ("eval.comparisons",): by_people,
     }
     for name, scoring in (("labeler", config.labeler), ("reward", reward)):

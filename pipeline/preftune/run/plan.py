@@ -1,23 +1,23 @@
 """A run as it stands at one moment: each stage's inputs, the picks in use, and how far tuning has come."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container
 from functools import cached_property
 from itertools import chain
 
 from preftune.config import flatten
 from preftune.digest import digest
 from preftune.labels.desk import Task
-from preftune.labels.store import IMPORTED, PEOPLE, Pick, Selection
+from preftune.labels.records import Answer
+from preftune.labels.store import IMPORTED, PEOPLE, Example, Pick, Rejection, Selection
 from preftune.report.summary import describe_change
 from preftune.run.folder import CHECKPOINT, RunFolder
 from preftune.run.identity import CONTENT_KEYS
 from preftune.run.needs import LABELER_KEYS, NEEDS, Stage, Upstream, idle_keys
 from preftune.run.recipes import DEFAULTS
-from preftune.run.rounds import Round, schedule
+from preftune.run.rounds import Round, schedule, withdrawals
 from preftune.run.state import Basis, Checkpoint, Course, Inputs, State, TuningRecord
+from preftune.run.teaching import Teaching, milestones, name_of, to_imitate
 
-WITHDRAWN_SHARE = 0.05  # of its picks, past which a tuned model no longer stands for the taste
 OUTDATED_BEFORE = "it was out of date before the upgrade"
 
 
@@ -39,13 +39,13 @@ class Plan:
         """Empty values are left out, so that a key added in a later release renames nothing."""
         return digest({key: value for key, value in self.inputs(stage).items() if value})
 
-    def changes(self, stage: Stage, before: Inputs, ignoring: Upstream | None = None) -> list[str]:
+    def changes(self, stage: Stage, before: Inputs, ignoring: Container[str] = ()) -> list[str]:
         if not before:
             return [OUTDATED_BEFORE]
         return [
             f"{key} changed" if key in CONTENT_KEYS or key not in DEFAULTS else describe_change(key, old, new)
             for key, new in self.inputs(stage).items()
-            if key != ignoring and (old := before.get(key, DEFAULTS.get(key))) != new
+            if key not in ignoring and (old := before.get(key, DEFAULTS.get(key))) != new
         ]
 
     @cached_property
@@ -67,7 +67,7 @@ class Plan:
         config, split = self.config, self.records.prompts and self.records.prompts.result
         match result:
             case Upstream.IMPORTED_PROMPTS:
-                return None if config.prompts.source else digest(sorted({p.prompt for p in self.imported}))
+                return None if config.prompts.source else digest(sorted(set(self.imported_prompts)))
             case Upstream.HELD_OUT_COUNT:
                 return max(config.eval.prompts, split.wanted if split else 0)
             case Upstream.TRAINING_PROMPTS:
@@ -78,8 +78,11 @@ class Plan:
                 return split and split.held_out
             case Upstream.REFERENCES:
                 return split and split.references
+            case Upstream.TAUGHT:
+                record, now = self.records.warm_start, self.teaching
+                return name_of(record.taught.split() if record and now.is_met_by(record) else now.keys)
             case Upstream.UNTUNED:
-                return self.name("warm_start") if config.warm_start.epochs else self.seen["model"][1]
+                return self.name("warm_start") if self.is_warmed else self.seen["model"][1]
             case Upstream.SAMPLED:
                 return self.progress and digest(self.progress.weights, self.progress.course.end)
             case Upstream.QUESTIONS:
@@ -88,6 +91,9 @@ class Plan:
                 return digest(self._values(LABELER_KEYS))
             case Upstream.PICKS:
                 return digest(self.basis.keys)
+            case Upstream.OTHER_ANSWERS:
+                others: list[Answer] = [*self.examples, *self.imported_rejections, *self.own_rejections]
+                return name_of([answer.key for answer in others])
             case Upstream.TUNED:
                 return self.records.ppo and self.records.ppo.weights
             case Upstream.COMPARISONS:
@@ -114,7 +120,7 @@ class Plan:
 
     @cached_property
     def own_labels_due(self) -> int:
-        return max(0, self.labels_wanted - self.store.count_picks(IMPORTED))
+        return max(0, self.labels_wanted - self.store.count_answers(IMPORTED))
 
     @cached_property
     def earlier_batches(self) -> list[Selection]:
@@ -135,11 +141,28 @@ class Plan:
 
     def own_label_count(self) -> int:
         """As the store is now."""
-        return sum(map(self.store.count_picks, self.own_selections))
+        return sum(map(self.store.count_answers, self.own_selections))
 
     @cached_property
     def imported(self) -> list[Pick]:
         return self.store.picks(IMPORTED)
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        return self.store.examples()
+
+    @cached_property
+    def imported_rejections(self) -> list[Rejection]:
+        return self.store.rejections(IMPORTED)
+
+    @cached_property
+    def own_rejections(self) -> list[Rejection]:
+        return self.store.rejections(self.labeling.counted) if self.by_people else []
+
+    @property
+    def imported_prompts(self) -> list[str]:
+        answers: list[Answer] = [*self.imported, *self.examples, *self.imported_rejections]
+        return [answer.prompt for answer in answers]
 
     @cached_property
     def _own_batches(self) -> list[list[Pick]]:
@@ -168,7 +191,12 @@ class Plan:
 
     @cached_property
     def comparing(self) -> Task:
-        name = digest(self._upstream(Upstream.TUNED), self._upstream(Upstream.HELD_OUT_PROMPTS))
+        temperature = [self.config.eval.temperature] if self.config.eval.temperature else []
+        return self.comparison(self._upstream(Upstream.TUNED), *temperature)
+
+    def comparison(self, *models: object) -> Task:
+        """Blind, on the held-out prompts, of the models that these values identify."""
+        name = digest(*models, self._upstream(Upstream.HELD_OUT_PROMPTS))
         return self._task(name, name, self.config.eval.comparisons)
 
     @cached_property
@@ -178,24 +206,55 @@ class Plan:
     def _task(self, origin: str, pool: str, total: int) -> Task:
         return Task(origin, pool, total, self.config.labeler.wording, self.config.labels.mix_instructions)
 
+    @property
+    def _people(self) -> Selection:
+        return self._task("", PEOPLE, 0).counted
+
+    @cached_property
+    def _peoples_picks(self) -> list[Pick]:
+        return self.store.picks(self._people) if self.by_people else []
+
     @cached_property
     def _lasting_keys(self) -> list[str]:
         """Of the picks that do not depend on how far tuning has come."""
-        people = self.store.picks(self._task("", PEOPLE, 0).counted) if self.by_people else []
-        return [pick.key for pick in self.imported + people]
+        return [pick.key for pick in self.imported + self._peoples_picks]
+
+    # The warm start
+
+    @cached_property
+    def teaching(self) -> Teaching:
+        """A model labeler's picks are not among it: they follow from ρ, so ρ cannot follow from them."""
+        config, count = self.config, self.store.count_answers(IMPORTED)
+        count += self.store.count_answers(self._people) if self.by_people else 0
+        milestone = max((each for each in milestones(config) if each <= count), default=0)
+        own = to_imitate(self._peoples_picks, config) if milestone or self.records.warm_start else []
+        return Teaching(self.examples + to_imitate(self.imported, config), own, milestone)
+
+    @cached_property
+    def is_warmed(self) -> bool:
+        """While people have yet to give it any reply, a warm start waits."""
+        has_replies = self.config.prompts.reference or not self.by_people
+        return bool(self.config.warm_start.epochs and (has_replies or self._upstream(Upstream.TAUGHT)))
+
+    @cached_property
+    def pause(self) -> int | None:
+        """The count of the run's own answers at which the warm start is due, if that is before the last."""
+        imported, settings = self.store.count_answers(IMPORTED), self.config.warm_start
+        is_ahead = self.own_label_count() < settings.after - imported < self.own_labels_due
+        return settings.after - imported if settings.epochs and self.by_people and is_ahead else None
 
     # Tuning
 
     def obstacles(self, course: Course, any_length: bool = False) -> list[str]:
         """Why tuning cannot go on from this course. Empty if it can."""
         basis, config = course.basis, self.config
-        reasons = self.changes("ppo", course.inputs, None if basis.own else Upstream.LABELER)
+        reasons = self.changes("ppo", course.inputs, () if basis.own else [Upstream.LABELER])
         if (reached := course.end - course.extra) > config.ppo.iterations and not any_length:
             reasons.append(f"ppo.episodes is below the {reached * config.ppo.batch} that were tuned")
         if basis.batches and basis.own > config.labels.total:
             reasons.append(f"labels.total is below the {basis.own} picks that it learned from")
         made = (pick.key for batch in basis.batches for pick in self.store.picks(Selection(*batch)))
-        return reasons or withdrawals(basis, chain(self._lasting_keys, made))
+        return reasons or withdrawals(basis.keys, chain(self._lasting_keys, made))
 
     @cached_property
     def closing(self) -> str:
@@ -249,11 +308,3 @@ class Plan:
         if reward.basis.keys == course.basis.keys:
             return None
         return Round(course.end + length, course.extra + length, self.config.labels.total)
-
-
-def withdrawals(basis: Basis, keys: Iterable[str]) -> list[str]:
-    """Empty unless too many of its picks are not among `keys`: undone, corrected, left out or lost."""
-    then = Counter(basis.keys.split())
-    gone = (then - Counter(keys)).total()
-    message = f"{gone} of the {then.total()} picks that it learned from are gone or left out"
-    return [message] if gone > WITHDRAWN_SHARE * then.total() else []

@@ -68,6 +68,11 @@ class Record[R](Result):
     result: R
 
 
+class WarmRecord(Record[WarmStartResult]):
+    taught: str = ""  # the keys of the replies that it took from answers and files, joined by spaces
+    milestone: int = 0  # the count of answers that it was made for
+
+
 class RewardRecord(Record[RewardResult]):
     basis: Basis
 
@@ -83,7 +88,7 @@ class TuningRecord(Result):
 
 class Records(Result):
     prompts: Record[SplitDigests] | None = None
-    warm_start: Record[WarmStartResult] | None = None
+    warm_start: WarmRecord | None = None
     reward: RewardRecord | None = None
     ppo: TuningRecord | None = None
     eval: Record[Headline] | None = None

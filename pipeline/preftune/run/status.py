@@ -1,6 +1,7 @@
 """Which stages are out of date and why, and the phase that the run is in."""
 
 import shlex
+from collections.abc import Container
 from typing import Literal
 
 from preftune.data.prompt_sources import require_source
@@ -20,18 +21,19 @@ PHASES: dict[Stage, PhaseName] = {
     "ppo": "training",
     "eval": "comparing",
 }
+ANSWERS = (Upstream.PICKS, Upstream.OTHER_ANSWERS)
 NOT_RUN = "it has not run yet"
 
 
 def outdated(
-    plan: Plan, stage: Literal["prompts", "warm_start", "reward", "eval"], ignoring: Upstream | None = None
+    plan: Plan, stage: Literal["prompts", "warm_start", "reward", "eval"], ignoring: Container[str] = ()
 ) -> list[str]:
     """Why a stage's own record no longer stands. Empty if it does."""
-    if stage == "warm_start" and not plan.config.warm_start.epochs:
+    if stage == "warm_start" and not plan.is_warmed:
         return []
     if not (record := getattr(plan.records, stage)):
         return [NOT_RUN]
-    ignoring = Upstream.PICKS if plan.is_closed else ignoring
+    ignoring = ANSWERS if plan.is_closed else ignoring
     return plan.changes(stage, record.inputs, ignoring) or _damage(plan, record.files)
 
 
@@ -44,7 +46,7 @@ def pending(plan: Plan) -> dict[Stage, str]:
             found[stage] = "; ".join(reasons)
 
     note("prompts", outdated(plan, "prompts"))
-    if plan.config.warm_start.epochs:
+    if plan.is_warmed:
         note("warm_start", outdated(plan, "warm_start"), "prompts")
     if plan.config.reward.is_learned:
         if (missing := plan.own_labels_due - plan.own_label_count()) > 0:
@@ -61,7 +63,7 @@ def pending(plan: Plan) -> dict[Stage, str]:
 
 def require_prompts(plan: Plan) -> None:
     source = plan.config.prompts.source
-    if outdated(plan, "prompts") and (source or not plan.imported):
+    if outdated(plan, "prompts") and (source or not plan.imported_prompts):
         require_source(source)
 
 
@@ -79,7 +81,7 @@ def due_phase(stages: dict[Stage, str]) -> Phase:
 
 def status(plan: Plan) -> Status:
     config, store, done, stages = plan.config, plan.store, plan.progress, pending(plan)
-    halt, stored, imported = store.halt_reason(), plan.run.stored_phase, store.count_picks(IMPORTED)
+    halt, stored, imported = store.halt_reason(), plan.run.stored_phase, store.count_answers(IMPORTED)
     # A stored phase cannot know of a file that was edited since, so only the records can say "finished".
     phase = stored if stored and stages and stored.name != "finished" else due_phase(stages)
     command = "unhalt" if halt else next((stage for stage in COMMANDS if stage in stages), None)

@@ -12,7 +12,7 @@ from pathlib import Path
 from preftune.data.files import replacing, write_json
 from preftune.errors import PreftuneError
 from preftune.results import Result, Version
-from preftune.run.folder import RunFolder
+from preftune.run.folder import EDITABLE, RunFolder
 from preftune.run.state import Files, Records, Saved, TuningRecord
 
 
@@ -34,8 +34,8 @@ class Manifest(Result):
 
     def digests(self) -> set[str]:
         base = self.base if isinstance(self.base, dict) else {}
-        card = self.tuning.files.get("policy/README.md")  # as it was before the evaluation
-        return {*self.files().values(), *base.values(), *filter(None, [self.trained, card])}
+        exported = (self.tuning.files.get(f"policy/{name}") for name in EDITABLE)  # before the evaluation
+        return {*self.files().values(), *base.values(), *filter(None, [self.trained, *exported])}
 
 
 def is_weights(name: str) -> bool:

@@ -64,7 +64,12 @@ def serve(run: Run, port: int | None = None) -> None:
     ):
         with runner.working():
             _prepare_for(runner, "label")
-    runner.people.serve_until_interrupted(runner.people_task)
+
+    def learn() -> None:
+        with runner.working():
+            runner.warm_start()
+
+    runner.people.serve_until_interrupted(runner.people_task, learn)
 
 
 def finish(run: Run) -> Version:

@@ -5,12 +5,13 @@ from collections.abc import Container
 
 from preftune.compute.device import placement
 from preftune.errors import PreftuneError
+from preftune.lm.framing import Framer
 from preftune.reward.classifier import load_scorer
 from preftune.reward.encoder import check_encoder
+from preftune.reward.lessons import informative
 from preftune.reward.validation import subject
 from preftune.run.opening import Run
 from preftune.run.plan import Plan
-from preftune.stages.reward import training_picks
 from preftune.tuning.metrics import require_trackers
 
 
@@ -32,7 +33,7 @@ def _require_two_subjects(plan: Plan) -> None:
     missing = max(0, plan.own_labels_due - plan.own_label_count())
     questions = math.ceil(missing / (config.labels.overlap if config.labels.overlap_share else 1))
     if len(subjects := set(split.train[:questions])) < 2:
-        subjects |= set(map(subject, training_picks(config, split, plan.imported, plan.own_picks)))
+        subjects |= set(map(subject, informative(Framer(config, split).picks(plan.imported, plan.own_picks))))
     if len(subjects) < 2:
         remedy = "add prompts" if len(split.train) < 2 else "raise labels.total"
         raise PreftuneError(

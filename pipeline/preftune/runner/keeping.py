@@ -9,7 +9,8 @@ from preftune.console import say, warn
 from preftune.data.files import read_json, write_json
 from preftune.digest import digest
 from preftune.errors import PreftuneError
-from preftune.lm.loading import adapter_base, hub_revision, save_pretrained
+from preftune.lm.base import Source
+from preftune.lm.loading import adapter_base, hub_revision
 from preftune.report.model_card import render_card
 from preftune.report.page import render_report
 from preftune.results import Background, Evaluation, Headline
@@ -22,9 +23,11 @@ from preftune.run.versions import Manifest, Versions, is_weights, link_or_copy
 from preftune.runner import models
 from preftune.stages.ppo import export
 from preftune.tuning.checkpoints import load_trained, save_checkpoint, save_trained
-from preftune.tuning.export import tuned_model
+from preftune.tuning.export import Export
 from preftune.tuning.metrics import write_metrics
 from preftune.tuning.tuner import Tuner
+
+GENERATION = "policy/generation_config.json"
 
 
 def _background(config: Config, records: Records, course: Course) -> Background:
@@ -46,9 +49,9 @@ def add_version(
     """With `is_current`, it also takes the place of policy/."""
     secure_current(run)
     state, versions, config = run.state, Versions(run), recipes.build_config(saved.at(run.folder))
-    untuned, number = models.untuned(run, config), max([state.last_version, *versions.numbers()]) + 1
+    base, number = models.reference(run, config).name, max([state.last_version, *versions.numbers()]) + 1
     with run.scratch() as out:
-        result = export(untuned, tuner, out)
+        result = export(config, base, tuner, out)
         card = render_card(config, _background(config, state.records, course), result, None)
         (out / "policy" / "README.md").write_text(card, encoding="utf-8")
         files = run.hasher.tree(out)
@@ -63,8 +66,8 @@ def add_version(
             weights=digest(trained, course.inputs),
         )
         records = state.records.but(ppo=record, eval=None)
-        base = _keep_base(run, untuned.model)
-        versions.write(Manifest(made=_now(), saved=saved, records=records, trained=trained, base=base), out)
+        kept = _keep_base(run, base)
+        versions.write(Manifest(made=_now(), saved=saved, records=records, trained=trained, base=kept), out)
         if not is_current:
             for name in files:
                 (out / name).unlink()
@@ -89,6 +92,7 @@ def add_evaluation(run: Run, plan: Plan, result: Evaluation) -> None:
         (out / "report.html").write_text(report, "utf-8")
         (out / "policy").mkdir()
         (out / "policy" / "README.md").write_text(render_card(config, story, tuning.result, result), "utf-8")
+        _serve_as_judged(run, manifest, out)
         write_json(out / "eval.json", result.model_dump(exclude_none=True))
         record = Record(
             inputs=plan.inputs("eval"), files=run.hasher.tree(out), result=Headline(**dict(result))
@@ -99,6 +103,14 @@ def add_evaluation(run: Run, plan: Plan, result: Evaluation) -> None:
         records = manifest.records.but(prompts=plan.records.prompts, ppo=tuning, eval=record)
         versions.write(manifest.but(saved=saved, records=records), out)
         run.commit(run.state.with_records(eval=record).but(seen=plan.seen))
+
+
+def _serve_as_judged(run: Run, manifest: Manifest, out: Path) -> None:
+    """`eval.temperature` may have changed since the export."""
+    if (exported := manifest.tuning.files.get(GENERATION)) and Versions(run).holds(exported):
+        settings = read_json(Versions(run).path(exported))
+        if settings.get("temperature", 1) != run.config.serving_temperature:
+            write_json(out / GENERATION, settings | {"temperature": run.config.serving_temperature})
 
 
 def secure_current(run: Run) -> None:
@@ -144,6 +156,26 @@ def bring_back(run: Run, manifest: Manifest, records: Records, out: Path) -> Sta
     return run.state.but(records=records)
 
 
+def version_source(run: Run, manifest: Manifest, scratch: Path) -> Source:
+    """Its model, for loading. What the run does not have ready is written into `scratch`."""
+    versions, tuning, current = Versions(run), manifest.tuning, run.state.records.ppo
+    if current and current.version == tuning.version and not run.damaged(current.files):
+        return models.tuned(run)
+    if not versions.can_rebuild(manifest):
+        raise PreftuneError(f"version {tuning.version} is damaged: {versions.folder} has lost some of it")
+    out = scratch / "new"
+    for name in manifest.files().keys() & tuning.files.keys():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        link_or_copy(versions.path(manifest.files()[name]), out / name)
+    if not manifest.base:
+        return Source(str(out / "policy"))
+    base, revision = _base_in(run, manifest, scratch)
+    if (out / "adapter").is_dir() and revision == hub_revision(base):
+        return Source(base, out / "adapter")
+    _rebuild_weights(run, manifest, out)
+    return Source(str(out / "policy"))
+
+
 def repair_current(run: Run) -> None:
     """Makes a damaged policy/ again from its version, or else forgets it so that it is tuned again."""
     state = run.state
@@ -173,17 +205,23 @@ def _rebuild_weights(run: Run, manifest: Manifest, out: Path) -> None:
         raise PreftuneError(
             f"version {manifest.tuning.version} is damaged: {versions.folder} has lost its weights"
         )
-    if isinstance(manifest.base, dict):
-        (base := out.parent / "base").mkdir()
+    (base, revision), whole = _base_in(run, manifest, out.parent), out.parent / "whole"
+    Export(config, base, load_trained(versions.path(manifest.trained)).weights, revision).whole(whole)
+    (out / "policy").mkdir(exist_ok=True)
+    for path in list(whole.iterdir()):
+        if is_weights(name := f"policy/{path.name}"):
+            path.replace(out / name)
+
+
+def _base_in(run: Run, manifest: Manifest, scratch: Path) -> tuple[str, str | None]:
+    """The name and the revision of the model that a version was tuned from."""
+    if not isinstance(manifest.base, dict):
+        return manifest.saved.at(run.folder)["model"], manifest.base
+    if not (folder := scratch / "base").exists():
+        folder.mkdir()
         for name, file in manifest.base.items():
-            link_or_copy(versions.path(file), base / name)
-        config = config.model_copy(update={"model": str(base)})
-    revision = manifest.base if isinstance(manifest.base, str) else None
-    model = tuned_model(config, load_trained(versions.path(manifest.trained)).weights, None, revision)
-    save_pretrained(out / "policy", model)
-    for path in list((out / "policy").iterdir()):
-        if not is_weights(f"policy/{path.name}"):
-            path.unlink()
+            link_or_copy(Versions(run).path(file), folder / name)
+    return str(folder), None
 
 
 def _now() -> str:

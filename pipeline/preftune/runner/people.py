@@ -68,35 +68,50 @@ class People:
             watcher.status,
             watcher.curves,
             watcher.try_prompt,
+            run.config.chat.system,
+            watcher.activity,
         )
         self._stack.enter_context(serving(build_app(project, host), listener))
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"The labeling app is at {self.url}", "bold")
 
-    def collect(self, task: Task, ask: Callable[[int], None]) -> None:
-        """Returns when the task's picks are in. `ask(count)` adds questions. A halt pauses it."""
-        self.desk.task, store, was_halted = task, self.run.store, False
+    def collect(self, task: Task, ask: Callable[[int], None], pause: int | None = None) -> None:
+        """Returns when the task's answers are in, or `pause` of them. `ask(count)` adds questions.
+
+        After a pause, people go on with the spare questions. A halt holds everything.
+        """
+        self.desk.task, store, was_halted, goal = task, self.run.store, False, pause or task.total
         self.open()
-        with progress("Picks", max(1, task.total), min(task.total, store.count_picks(task.counted))) as show:
-            while (picks := store.count_picks(task.counted)) < task.total or self.desk.is_in_use(
-                GRACE_SECONDS
+        with progress(
+            "Answers", max(1, task.total), min(task.total, store.count_answers(task.counted))
+        ) as show:
+            while (count := store.count_answers(task.counted)) < goal or (
+                not pause and self.desk.is_in_use(GRACE_SECONDS)
             ):
-                show(min(picks, task.total))
+                show(min(count, task.total))
                 if (halt := store.halt_reason()) and not was_halted:
                     warn(f"halted by {halt}. To go on: preftune unhalt {self.run.folder}")
                 was_halted = bool(halt)
-                wanted = min(QUESTIONS_AHEAD, task.total - picks + SPARE_QUESTIONS)
+                wanted = min(QUESTIONS_AHEAD, goal - count + SPARE_QUESTIONS)
                 ready = store.count_unseen(task.origin, wanted)
-                if not halt and picks < task.total and wanted - ready >= BATCHES[0]:
+                if not halt and count < goal and wanted - ready >= BATCHES[0]:
                     ask(min(wanted - ready, max(BATCHES[0], ready), BATCHES[1]))
                 else:
                     time.sleep(POLL_SECONDS)
 
-    def serve_until_interrupted(self, task: Callable[[Plan], tuple[Task, Callable[[int], None]]]) -> None:
-        """The app outlives the target. It collects again for a new round, or if picks are undone."""
+    def serve_until_interrupted(
+        self, task: Callable[[Plan], tuple[Task, Callable[[int], None]]], learn: Callable[[], None]
+    ) -> None:
+        """The app outlives the target. It collects again for a new round, or if picks are undone.
+
+        `learn` makes the warm start, when that is due before the last answer.
+        """
         with self, suppress(KeyboardInterrupt):
             while True:
-                self.collect(*task(Plan(self.run)))
+                while pause := (plan := Plan(self.run)).pause:
+                    self.collect(*task(plan), pause)
+                    learn()
+                self.collect(*task(plan))
                 self.run.settle_phase()
                 say("All the picks that are due are in. Press Ctrl-C to close the app.")
                 plan = Plan(self.run)

@@ -11,27 +11,33 @@ from preftune.errors import PreftuneError, explaining_storage, first_line
 from preftune.labels.callables import callable_digest
 from preftune.labels.desk import Task
 from preftune.labels.scorers import Scorer
-from preftune.labels.store import IMPORTED, Selection
+from preftune.labels.store import IMPORTED, PEOPLE, Selection
+from preftune.lm.contest import Contest
+from preftune.lm.framing import Framer
+from preftune.lm.sampling import Sampler
 from preftune.report.summary import describe_eval
+from preftune.report.verdict import verdict
 from preftune.results import Phase, Sources
 from preftune.reward.classifier import load_scorer
+from preftune.reward.lessons import informative
 from preftune.run.needs import Stage, Upstream
 from preftune.run.opening import Run
 from preftune.run.paths import FUNCTION_KEYS
-from preftune.run.plan import Plan, withdrawals
+from preftune.run.plan import Plan
+from preftune.run.rounds import withdrawals
 from preftune.run.state import Record, RewardRecord, SplitDigests
-from preftune.run.status import PHASES, outdated, pending, questions_ready, require_prompts
+from preftune.run.status import ANSWERS, PHASES, outdated, pending, questions_ready, require_prompts
 from preftune.runner import models
 from preftune.runner.foresight import check_ahead
 from preftune.runner.keeping import add_evaluation
 from preftune.runner.people import People
 from preftune.runner.tuning import set_aside_unfinished, take_up_version, tune_round
-from preftune.stages.evaluate import Contest
+from preftune.runner.warming import renew_warm_start
+from preftune.stages.evaluate import evaluate
 from preftune.stages.label import label
 from preftune.stages.prompts import split_prompts
-from preftune.stages.reward import fit_reward, training_picks
+from preftune.stages.reward import Job, fit_reward
 from preftune.stages.sample import Asker, sample
-from preftune.stages.warm_start import warm_start
 
 
 class Runner:
@@ -73,7 +79,7 @@ class Runner:
                 set_aside_unfinished(run)
                 inputs, record = plan.inputs("prompts"), plan.records.prompts
                 earlier = run.prompts if record and not run.damaged(record.files) else None
-                imported, asked = [pick.prompt for pick in plan.imported], run.store.asked_prompts()
+                imported, asked = plan.imported_prompts, run.store.asked_prompts()
                 split = split_prompts(run.config, inputs[Upstream.HELD_OUT_COUNT], imported, asked, earlier)
                 with run.scratch() as out:
                     write_json(out / "prompts.json", split.model_dump())
@@ -94,31 +100,34 @@ class Runner:
             check_ahead(self.run, due)
 
     def warm_start(self) -> None:
-        run, plan = self.run, Plan(self.run)
-        if outdated(plan, "warm_start"):
-            with self._stage("warm_start"), run.scratch() as out:
-                result = warm_start(run.config, run.prompts, out / "warm")
-                record = Record(inputs=plan.inputs("warm_start"), files=run.hasher.tree(out), result=result)
-                self._commit(plan, warm_start=record)
+        plan = Plan(self.run)
+        is_groundless = plan.records.warm_start and plan.config.warm_start.epochs and not plan.is_warmed
+        if is_groundless or outdated(plan, "warm_start"):
+            with self._stage("warm_start"):
+                renew_warm_start(self.run, plan)
 
     def sample(self) -> None:
         plan = Plan(self.run)
-        if questions_ready(plan) < plan.own_labels_due:
+        if questions_ready(plan) < (wanted := plan.pause or plan.own_labels_due):
             with self._stage("sample"):
-                sample(self._asker(plan), partial(questions_ready, plan), plan.own_labels_due)
+                sample(self._asker(plan), partial(questions_ready, plan), wanted)
 
     def label(self) -> None:
-        """People's questions are sampled while they answer."""
+        """People's questions are sampled while they answer, and the warm start learns on the way."""
         run, plan = self.run, Plan(self.run)
-        if (done := plan.own_label_count()) < plan.own_labels_due:
+        if (done := plan.own_label_count()) >= plan.own_labels_due:
+            return
+        if self.judge:
             with self._stage("label"):
-                if self.judge:
-                    self.sample()
-                    task = Task(plan.origin, plan.pool, plan.own_labels_due)
-                    label(run.config, self.judge, run.store, task, done)
-                else:
-                    with self.people:
-                        self.people.collect(*self.people_task(plan))
+                self.sample()
+                task = Task(plan.origin, plan.pool, plan.own_labels_due)
+                label(run.config, self.judge, run.store, task, done)
+            return
+        with self.people:
+            while (plan := Plan(run)).own_label_count() < plan.own_labels_due:
+                with self._stage("label"):
+                    self.people.collect(*self.people_task(plan), plan.pause)
+                self.warm_start()
 
     def people_task(self, plan: Plan) -> tuple[Task, Callable[[int], None]]:
         return plan.labeling, self._asker(plan).ask
@@ -128,15 +137,25 @@ class Runner:
         run, plan = self.run, Plan(self.run)
         if not run.config.reward.is_learned or not outdated(plan, "reward"):
             return
+        if not plan.picks and plan.own_rejections:
+            raise PreftuneError('every answer was "all bad": raise labels.total, and write some replies')
         if not plan.picks:
             raise PreftuneError(f"there are no labels yet: run `preftune label {run.folder}`")
         run.store.require_not_halted()
         with self._stage("reward"), run.scratch() as out:
-            config, split, inputs = models.untuned(run), run.prompts, plan.inputs("reward")
-            picks = training_picks(config, split, plan.imported, plan.own_picks)
-            result = fit_reward(
-                config, split, picks, _sources(plan), out / "reward", run.store.require_not_halted
+            config, split, inputs = run.config, run.prompts, plan.inputs("reward")
+            framed = Framer(config, split)
+            job = Job(
+                config,
+                models.untuned(run),
+                models.reference(run),
+                split.train,
+                informative(framed.picks(plan.imported, plan.own_picks)),
+                framed(plan.imported_rejections, plan.own_rejections),
+                framed.examples(plan.examples),
             )
+            may_go_on = run.store.require_not_halted
+            result = fit_reward(job, _sources(plan), out / "reward", run.folder / "reward", may_go_on)
             record = RewardRecord(inputs=inputs, files=run.hasher.tree(out), result=result, basis=plan.basis)
             self._commit(plan, reward=record)
 
@@ -148,8 +167,10 @@ class Runner:
         if run.config.reward.is_learned:
             again = f"run `preftune reward {run.folder}`"
             # Picks that came in since do not spoil a reward model. Any other change does.
-            reasons, record = outdated(plan, "reward", ignoring=Upstream.PICKS), plan.records.reward
-            if reasons := reasons or (withdrawals(record.basis, plan.basis.keys.split()) if record else []):
+            reasons, record = outdated(plan, "reward", ignoring=ANSWERS), plan.records.reward
+            if record and not reasons:
+                reasons = withdrawals(record.basis.keys, plan.basis.keys.split())
+            if reasons:
                 raise PreftuneError(f"there is no reward model for these settings ({reasons[0]}): {again}")
             if outdated(plan, "reward"):
                 warn(f"the picks have changed. To use them, {again}")
@@ -160,22 +181,32 @@ class Runner:
 
     def eval(self) -> None:
         run, plan = self.run, Plan(self.run)
-        if not plan.progress:
+        if not (tuned := plan.progress):
             raise PreftuneError(
                 f"there is no tuned model for these settings: run `preftune ppo {run.folder}`"
             )
         if not outdated(plan, "eval"):
             return
         with self._stage("eval"):
-            contest = Contest(models.untuned(run), run.prompts, models.policy_folder(run))
-            if plan.by_people and len(plan.comparisons) < plan.comparing.total:
-                with self.people:
-                    self.people.collect(
-                        plan.comparing, partial(contest.ask, run.store, plan.comparing.origin)
-                    )
+            config, split, untuned = run.config, run.prompts, models.untuned(run)
+            prompts = split.held_out[: config.eval.prompts]
+            say(f"Evaluating on {len(prompts)} held-out prompts")
+            sides = (Sampler.serving(config, model) for model in (models.tuned(run), untuned))
+            contest = Contest(config, prompts, *sides)
+            if plan.by_people:
+                self.collect_comparisons(contest, plan.comparing)
                 plan = Plan(run)
-            add_evaluation(run, plan, result := contest.evaluate(self.judge or plan.comparisons))
+            start = models.reference(run)
+            reference = contest.theirs if start == untuned else Sampler.load(config, start)
+            result = evaluate(contest, split, reference, self.judge or plan.comparisons)
+            add_evaluation(run, plan, result)
         (say if result.win_rate_ci[0] > 0.5 else warn)(describe_eval(result))
+        say(verdict(config, split.chat, tuned.course.reward, tuned.result, result).next_step)
+
+    def collect_comparisons(self, contest: Contest, task: Task) -> None:
+        if self.run.store.count_answers(task.counted) < task.total:
+            with self.people:
+                self.people.collect(task, partial(contest.ask, self.run.store, task.origin))
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
@@ -194,9 +225,10 @@ class Runner:
         self.run.commit(self.run.state.with_records(**records).but(seen=plan.seen))
 
     def _asker(self, plan: Plan) -> Asker:
-        run, tuned = self.run, models.policy_folder(self.run) if plan.progress else None
+        run, tuned = self.run, models.tuned(self.run) if plan.progress else None
         first = plan.progress.course.basis.own if plan.progress else 0
-        return Asker(models.untuned(run), run.prompts, run.store, plan.origin, tuned, first)
+        first = run.store.position_after(PEOPLE) if plan.by_people else first
+        return Asker(run.config, run.prompts, run.store, plan.origin, models.reference(run), tuned, first)
 
     def _note_callables(self) -> None:
         run, settings = self.run, self.run.saved.settings
@@ -212,4 +244,7 @@ def _sources(plan: Plan) -> Sources:
         own=len(plan.own_picks),
         people=len(plan.store.sources(plan.labeling.counted)) if plan.by_people else 0,
         model=None if plan.by_people else plan.config.labeler.public_name,
+        written=sum(pick.written for pick in plan.picks),
+        all_bad=len(plan.imported_rejections + plan.own_rejections),
+        examples=len(plan.examples),
     )

@@ -27,11 +27,11 @@ class Bench:
 
     @cached_property
     def reference(self) -> Sampler:
-        return Sampler.load(models.untuned(self.run).model, self.run.config)
+        return Sampler.serving(self.run.config, models.untuned(self.run))
 
     @cached_property
     def policy(self) -> Sampler:
-        return Sampler.load(str(models.policy_folder(self.run)), self.run.config)
+        return Sampler.serving(self.run.config, models.tuned(self.run))
 
     @cached_property
     def reward(self) -> Scorer:

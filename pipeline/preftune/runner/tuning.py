@@ -41,12 +41,13 @@ def tune_round(run: Run, plan: Plan, this: Round, judge: Scorer | None) -> None:
     is_new_round = not (checkpoint and plan.unfinished)
     since = run.store.picks(plan.labeling.counted._replace(origin=plan.origin)) if is_new_round else []
     job = Job(
-        models.untuned(run),
+        config,
+        models.reference(run),
         run.prompts,
         models.reward_folder(run) if reward else run.functions.get(config.reward.function),
         judge,
         plan.picks if plan.by_people else [],
-        [pick for pick in since if pick.marked],
+        [pick for pick in since if pick.marked and not pick.written],
         checkpoint or (_trained(run, done) if done else None),
         this.end,
         config.ppo.iterations + this.extra,
@@ -96,12 +97,17 @@ def keep_unfinished(run: Run, checkpoint: Checkpoint, is_current: bool) -> Tunin
     """Makes a version of it, under the settings that it was tuned with."""
     config = recipes.build_config(checkpoint.saved.at(run.folder))
     then = checkpoint.course.inputs[Upstream.UNTUNED]
-    if not config.warm_start.epochs and run.hasher.setting("model", config.model) != then:
+    warm = run.state.records.warm_start if config.warm_start.epochs else None
+    then = warm.inputs.get("model") if warm else then
+    if (
+        models.reference(run, config).name == config.model
+        and run.hasher.setting("model", config.model) != then
+    ):
         raise Unusable(f"the model that the checkpoint was tuned from, {config.model}, has changed")
     if not (state := _tuner_state(run, checkpoint)):
         raise Unusable(f"{run.folder / CHECKPOINT} holds no usable checkpoint")
     here = {key: getattr(run.config, key) for key in ("device", "memory")}
-    tuner = cut_short(models.untuned(run, config).model_copy(update=here), state)
+    tuner = cut_short(config.model_copy(update=here), models.reference(run, config), state)
     record = add_version(run, tuner, checkpoint.course, checkpoint.saved, is_current)
     if is_current:
         _report(run.folder / "policy", record, None)

@@ -6,6 +6,7 @@ import threading
 from preftune.lm.sampling import Sampler
 from preftune.report.plots import training_curves
 from preftune.report.summary import describe_status
+from preftune.run.folder import RunFolder
 from preftune.run.opening import Run
 from preftune.runner.trying import Bench
 from preftune_ui.project import Attempt
@@ -20,6 +21,10 @@ class Watcher:
 
     def status(self) -> str:
         return "\n".join(describe_status(Run(self.folder).status()))
+
+    def activity(self) -> str:
+        phase = RunFolder(self.folder).stored_phase
+        return "The model is learning from your answers." if phase and phase.name == "training" else ""
 
     def curves(self) -> str | None:
         path = self.folder / "metrics.jsonl"

@@ -14,6 +14,8 @@ from preftune.data.files import write_json
 from preftune.labels.functions import Function
 from preftune.labels.scorers import Scorer
 from preftune.labels.store import Pick, Store
+from preftune.lm.base import Source
+from preftune.lm.model import LanguageModel
 from preftune.lm.sampling import Sampler
 from preftune.results import Split, TuningResult
 from preftune.reward.classifier import load_scorer
@@ -21,14 +23,15 @@ from preftune.reward.model import RewardModel
 from preftune.reward.normalising import normalise, reference_samples
 from preftune.tuning.checkpoints import Trained
 from preftune.tuning.checks import Checker
-from preftune.tuning.export import export_policy
+from preftune.tuning.export import Export
 from preftune.tuning.health import Verdict, prefer_shorter
 from preftune.tuning.metrics import metrics_log
-from preftune.tuning.tuner import Tuner, trainable_policy
+from preftune.tuning.tuner import Tuner
 
 
 class Job(NamedTuple):
     config: Config
+    reference: Source
     split: Split
     reward: Path | Function | None  # a learned one's folder, or else the callable that the config stands for
     judge: Scorer | None  # None for people
@@ -62,23 +65,25 @@ def tune(job: Job, store: Store, logs: Path, save: Callable[[Tuner], None]) -> T
     return tuner
 
 
-def cut_short(config: Config, checkpoint: dict[str, Any]) -> Tuner:
+def cut_short(config: Config, reference: Source, checkpoint: dict[str, Any]) -> Tuner:
     """The tuner as if its round had ended at the checkpoint."""
-    tuner = Tuner(trainable_policy(config), lambda prompts, replies: [], [], config)
+    tuner = Tuner(
+        LanguageModel.of(config, reference, trainable=True), lambda prompts, replies: [], [], config
+    )
     tuner.load_state_dict(checkpoint)
     tuner.begin_round(tuner.iteration, tuner.budget)
     tuner.end_round()
     return tuner
 
 
-def export(config: Config, tuner: Tuner, folder: Path) -> TuningResult:
-    export_policy(config, tuner.trunk_weights(), folder)
+def export(config: Config, base: str, tuner: Tuner, folder: Path) -> TuningResult:
+    Export(config, base, tuner.trunk_weights()).as_policy(folder)
     write_json(folder / "policy" / "training.json", {"batches": tuner.history, "checks": tuner.guard.checks})
     return TuningResult(episodes=tuner.guard.episodes, problems=tuner.guard.problems)
 
 
 def _begin(job: Job) -> Shared[Tuner]:
-    shared = Shared(_make_tuner, job.config, job.reward, job.split.train)
+    shared = Shared(_make_tuner, job.config, job.reference, job.reward, job.split.train)
     if isinstance(job.start, Trained):
         shared.call(Tuner.go_on_from, *job.start)
     elif job.start:
@@ -95,10 +100,11 @@ def _begin(job: Job) -> Shared[Tuner]:
     return shared
 
 
-def _make_tuner(config: Config, reward: Path | Function | None, prompts: list[str]) -> Tuner:
+def _make_tuner(config: Config, start: Source, reward: Path | Function | None, prompts: list[str]) -> Tuner:
+    policy = LanguageModel.of(config, start, trainable=True)
     if isinstance(reward, Path):
-        return Tuner(trainable_policy(config), RewardModel.load(reward, placement(config)), prompts, config)
-    scorer, policy = load_scorer(config.reward, placement(config).device, reward), trainable_policy(config)
+        return Tuner(policy, RewardModel.load(reward, placement(config)), prompts, config)
+    scorer = load_scorer(config.reward, placement(config).device, reward)
     samples = reference_samples(
         Sampler(policy, config.sampling), prompts, config.reward.norm_samples, config.seed
     )

@@ -1,7 +1,8 @@
-"""Reward: fit r(x, y) to the picks, and normalise it on samples from ρ."""
+"""Reward: fit r(x, y) to the answers, and normalise it on samples from ρ."""
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from preftune.compute.device import placement
 from preftune.compute.memory import fit_for_training
@@ -9,39 +10,34 @@ from preftune.compute.ranks import Shared
 from preftune.compute.seeding import seeded
 from preftune.config import Config
 from preftune.console import progress, say, warn
-from preftune.data.splitting import set_aside_keys, text_key
-from preftune.labels.store import Pick
-from preftune.lm.fitting import Fitter
+from preftune.digest import derive_seed
+from preftune.labels.store import Example, Pick, Rejection
+from preftune.lm.base import Source
 from preftune.lm.sampling import Sampler
 from preftune.report.summary import describe_reward
-from preftune.results import RewardResult, Sources, Split, Validation
-from preftune.reward import training
+from preftune.results import RewardResult, Sources, Validation
+from preftune.reward import lessons, training
 from preftune.reward.model import RewardModel
 from preftune.reward.normalising import reference_samples
 
+CONTRASTED_EXAMPLES = 256  # their rivals have to be sampled
 
-def training_picks(config: Config, split: Split, imported: list[Pick], own: list[Pick]) -> list[Pick]:
-    """With prompts built as in PPO, none on a prompt that is set aside, and in an order of their own."""
-    fitted = Fitter.load(config).fit([pick.prompt for pick in imported]).prompts + [p.prompt for p in own]
-    set_aside = set_aside_keys(split, config.prompts)
-    kept = [
-        pick._replace(prompt=prompt)
-        for pick, prompt in zip(imported + own, fitted, strict=True)
-        if set_aside.isdisjoint(text_key(text, config.prompts) for text in {pick.prompt, prompt})
-    ]
-    return training.informative(sorted(kept, key=lambda pick: pick.key))
+
+class Job(NamedTuple):
+    config: Config
+    untuned: Source  # which has not learned the answers by heart: the head reads its states
+    reference: Source
+    prompts: list[str]
+    picks: list[Pick]
+    rejections: list[Rejection]
+    examples: list[Example]
 
 
 def fit_reward(
-    config: Config,
-    split: Split,
-    picks: list[Pick],
-    sources: Sources,
-    folder: Path,
-    may_go_on: Callable[[], None],
+    job: Job, sources: Sources, folder: Path, home: Path, may_go_on: Callable[[], None]
 ) -> RewardResult:
-    """`may_go_on` raises if the work is to stop."""
-    if left_out := sources.own + sum(sources.imported.values()) - len(picks):
+    """It is written to `folder`, which will move to `home`. `may_go_on` raises if the work is to stop."""
+    if left_out := sources.own + sum(sources.imported.values()) - len(job.picks):
         say(f"Leaving out {left_out} picks: their prompts are kept for testing, or they offer no choice")
     with progress("Reward model, %", 100) as show:
 
@@ -49,24 +45,51 @@ def fit_reward(
             may_go_on()
             show(int(100 * share))
 
-        model, validation = Shared(_fit, config, picks, split.train, show=advance).local
-    model.save(folder)
+        model, validation = Shared(_fit, job, show=advance).local
+    model.save(folder, home)
     (say if validation.beats_chance else warn)(describe_reward(validation))
-    return RewardResult(**dict(validation), labels=len(picks), sources=sources)
+    return RewardResult(**dict(validation), labels=len(job.picks), sources=sources)
 
 
-def _fit(
-    config: Config, picks: list[Pick], prompts: list[str], show: training.Show = lambda share: None
-) -> tuple[RewardModel, Validation]:
-    settings, generator = config.reward, seeded(config.seed, "reward")
+def _rivals(job: Job, examples: list[Example]) -> list[list[str]]:
+    """A reply of each model to each one's prompt. ρ may know the example by heart."""
+    prompts, generator = [example.prompt for example in examples], seeded(job.config.seed, "rivals")
+    sides = [
+        Sampler.load(job.config, model).draw(prompts, 1, generator) for model in (job.untuned, job.reference)
+    ]
+    return [[reply.text for reply in first + second] for first, second in zip(*sides, strict=True)]
+
+
+def _lessons(job: Job) -> list[lessons.Lesson]:
+    seed, examples = derive_seed(job.config.seed, "contrasts"), job.examples[:CONTRASTED_EXAMPLES]
+    good = [Example(pick.prompt, pick.candidates[pick.best]) for pick in job.picks] + examples
+    return [
+        *job.picks,
+        *lessons.against_samples(examples, _rivals(job, examples) if examples else []),
+        *lessons.against_rejected(good, job.rejections, seed),
+        *(lessons.against_other_prompts(good, seed) if job.config.reward.relevance else []),
+    ]
+
+
+def _fit(job: Job, show: training.Show = lambda share: None) -> tuple[RewardModel, Validation]:
+    config, settings, generator = job.config, job.config.reward, seeded(job.config.seed, "reward")
     samples = reference_samples(
-        Sampler.load(config.model, config), prompts, settings.norm_samples, config.seed
+        Sampler.load(config, job.reference), job.prompts, settings.norm_samples, config.seed
     )
-    tunes_trunk = settings.kind == "full" or (settings.kind == "auto" and len(picks) >= settings.trunk_from)
+    picks = _lessons(job)
+    has_many = len(job.picks) >= settings.trunk_from
+    tunes_trunk = settings.kind == "full" or (settings.kind == "auto" and has_many)
     model = RewardModel.untrained(
-        config.model, settings, placement(config), generator, tunes_trunk, config.sampling.template
+        job.untuned.name,
+        settings,
+        placement(config),
+        generator,
+        tunes_trunk,
+        config.chat,
+        bool(config.lora.rank),
     )
-    model.batch_tokens = fit_for_training(model.trunk, config.memory)
+    if tunes_trunk:
+        model.batch_tokens = fit_for_training(model.trunk, config.memory)
     if settings.kind == "full":
         training.normalise_head(model, samples)
         validation = training.fine_tune(model, picks, settings, generator, show)

@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from preftune.compute.ranks import Shared
 from preftune.compute.seeding import prompts_at, seeded
@@ -12,7 +11,8 @@ from preftune.config import CANDIDATES, Config
 from preftune.console import progress, say
 from preftune.digest import derive_seed
 from preftune.labels.store import Question, Store
-from preftune.lm.asking import first_questions, offer_a_choice
+from preftune.lm.asking import cut_off, first_questions, offer_a_choice
+from preftune.lm.base import Source
 from preftune.lm.sampling import Sampler
 from preftune.results import Split
 
@@ -28,16 +28,17 @@ class Asker:
     split: Split
     store: Store
     origin: str
-    tuned: Path | None
+    start: Source  # ρ
+    tuned: Source | None
     first: int  # the position at which the round starts, so that it takes the next prompts
 
     @cached_property
     def reference(self) -> Shared[Sampler]:
-        return Shared(Sampler.load, self.config.model, self.config)
+        return Shared(Sampler.load, self.config, self.start)
 
     @cached_property
     def policy(self) -> Shared[Sampler]:
-        return Shared(Sampler.load, str(self.tuned), self.config) if self.tuned else self.reference
+        return Shared(Sampler.load, self.config, self.tuned) if self.tuned else self.reference
 
     def ask(self, count: int) -> None:
         """Add at least 1 and at most `count` questions."""
@@ -68,6 +69,7 @@ class Asker:
                 TUNED * (position - start in mixed),
                 wanted(position),
                 self.split.keys[prompt],
+                cut_off(group),
             )
             for position, (prompt, group) in enumerate(zip(prompts, groups, strict=True), start)
             if offer_a_choice(group)

@@ -2,6 +2,7 @@
 
 import math
 from statistics import fmean, pstdev
+from typing import NamedTuple
 
 from preftune.compute.ranks import Shared
 from preftune.compute.seeding import prompts_at, seeded
@@ -9,10 +10,16 @@ from preftune.labels.scorers import Scorer, score_groups, win_shares
 from preftune.tuning.health import Verdict
 from preftune.tuning.tuner import Tuner
 
-REPLIES = 64
-REFERENCE_DRAWS = 4  # every check meets the same ones, so their luck would not average out
 CHECKS_A_RUN = 8
 GAPS = (2, 25)  # the fewest and most iterations between two checks
+
+
+class Effort(NamedTuple):
+    replies: int
+    reference_draws: int  # every check meets the same ones, so their luck would not average out
+
+
+JUDGED, UNJUDGED = Effort(64, 4), Effort(32, 1)  # with no judge, a check only reads text statistics
 
 
 class Checker:
@@ -20,16 +27,20 @@ class Checker:
 
     def __init__(self, shared: Shared[Tuner], prompts: list[str], judge: Scorer | None) -> None:
         self.shared, self.tuner, self.judge = shared, shared.local, judge
-        self.prompts = prompts_at(prompts, 0, REPLIES, "check")
+        effort = JUDGED if judge else UNJUDGED
+        self.prompts = prompts_at(prompts, 0, effort.replies, "check")
         self.gap = min(max(math.ceil(self.tuner.settings.iterations / CHECKS_A_RUN), GAPS[0]), GAPS[1])
         if not self.tuner.guard.reference_replies:  # then π is still ρ
-            shared.call(_set_reference_replies, self._draw(REFERENCE_DRAWS))
+            shared.call(_set_reference_replies, self._draw(effort.reference_draws))
         self.before = self._judged(self.tuner.guard.reference_replies)
 
     def check_if_due(self) -> None:
         tuner, verdict = self.tuner, None
         is_urgent = self.judge and tuner.guard.health.wants_verdict
         if tuner.iteration % self.gap and tuner.iteration < tuner.end and not is_urgent:
+            return
+        if not self.judge and tuner.iteration < tuner.end:  # the latest batches show as much, for nothing
+            self.shared.call(_check, tuner.guard.health.latest, None)
             return
         replies = self._draw(1)
         if self.judge:

@@ -7,12 +7,12 @@ Departures from the paper:
   take a shorter step and are drawn back towards ρ. β alone acts too late in a short run.
 - A reply stops at its cut, so the tokens after it are never drawn and pay no KL.
 - Whitened rewards are only scaled: keeping their mean would add a reward for each token.
-- Gradients are clipped, and repeated n-grams can be penalised.
+- Gradients are clipped, and n-grams that repeat within a reply or across replies can be penalised.
+- With no rule for cutting, a reply that reaches the token limit never scores above a whole sibling.
 """
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -20,23 +20,23 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from preftune.compute import ranks
-from preftune.compute.device import placement
 from preftune.compute.memory import explaining_training_memory, fit_for_training
 from preftune.compute.optimizer import MasterAdam
 from preftune.compute.seeding import prompts_at, seeded
 from preftune.config import Config
-from preftune.labels.scorers import Scorer, score_groups
+from preftune.labels.scorers import Scorer
 from preftune.lm.model import LanguageModel
-from preftune.lm.packing import Group, reply_states
+from preftune.lm.packing import Group, groups_a_pass, reply_states
 from preftune.lm.sampling import Reply, Sampler
 from preftune.ppo.advantages import gae, subtract_siblings
 from preftune.ppo.kl import KLController, penalised_rewards
 from preftune.ppo.masked import rescale, whiten
 from preftune.ppo.update import Experience, Prediction, UpdateSettings, microbatches, update
-from preftune.report.text_stats import repetition, text_stats
+from preftune.report.text_stats import text_stats
+from preftune.tuning import scoring
 from preftune.tuning.guard import Guard
 
-MAX_REPETITION_COST = 3.0  # or one looping reply would drown out the rest of its batch
+CUT_OFF_MARGIN = 1.0  # in standard deviations of the reward
 
 
 class Rollout(NamedTuple):
@@ -46,19 +46,6 @@ class Rollout(NamedTuple):
     texts: list[str]
     scores: Tensor  # [P, K]
     complete_share: float
-
-
-def trainable_policy(config: Config) -> LanguageModel:
-    sampling = config.sampling
-    return LanguageModel.load(
-        config.model,
-        placement(config),
-        sampling.temperature,
-        trainable=True,
-        template=sampling.template,
-        lora=config.lora,
-        seed=config.seed,
-    )
 
 
 class Tuner:
@@ -75,7 +62,7 @@ class Tuner:
         self.policy, self.reference = policy, policy.frozen_copy()
         self.reward, self.prompts, self.seed, self.settings = reward, prompts, config.seed, config.ppo
         self.sampler = Sampler(policy, config.sampling)
-        ppo, self.lr = config.ppo, config.lora.lr if policy.has_adapter else config.ppo.lr
+        ppo, self.lr = config.ppo, config.lora.lr if policy.base else config.ppo.lr
         self.critic = critic = policy.trainable_copy() if ppo.critic == "separate" else None
         self.microbatch_tokens = fit_for_training(policy.trunk, config.memory)
         if critic:
@@ -92,12 +79,13 @@ class Tuner:
         )
         self.kl = KLController(ppo.beta, ppo.target, ppo.kl_gain, is_fast=ppo.kl_control == "fast")
         self.untuned = [
-            weight.detach().clone() if policy.has_adapter else weight
-            for weight in map(self.reference.trunk.get_parameter, policy.exact_weights)
+            exact.clone() if policy.base else self.reference.trunk.get_parameter(name)
+            for name, exact in policy.exact_weights.items()
         ]
         self.guard = Guard(self.optimizer, self.untuned, max(ppo.kl_limit, 2 * (ppo.target or 0)))
         self.iteration, self.end, self.budget = 0, ppo.iterations, ppo.iterations
         self.history: list[dict[str, float]] = []
+        self.recent: list[str] = []  # the latest replies
         self._kept: Prediction | None = None
 
     @property
@@ -124,7 +112,7 @@ class Tuner:
         ppo, iteration = self.settings, self.iteration
         generator = seeded(self.seed, "ppo", iteration)
         rollout = self.roll_out(generator)
-        rows = max(1, self.microbatch_tokens // rollout.groups[-1].size)
+        rows = groups_a_pass(rollout.groups, self.microbatch_tokens, share=self.policy.share_prompts)
         with explaining_training_memory(self.microbatch_tokens):
             experience, kl, beta = self.assess(rollout, rows)
             self.optimizer.lr = self.lr * (1 - iteration / self.budget) * self.kl.pace
@@ -209,7 +197,8 @@ class Tuner:
     def notes(self) -> dict[str, Any]:
         """The state without its tensors, as JSON can hold it."""
         guard = self.guard.state_dict() | {"healthy": None, "approved": None}
-        return {"kl": asdict(self.kl), "guard": guard, "iteration": self.iteration, "history": self.history}
+        course = {"iteration": self.iteration, "history": self.history, "recent": self.recent}
+        return {"kl": asdict(self.kl), "guard": guard} | course
 
     def go_on_from(self, weights: dict[str, Tensor], notes: dict[str, Any]) -> None:
         """With `trunk_weights` and `notes` alone, so Adam and the value head start afresh."""
@@ -219,26 +208,21 @@ class Tuner:
 
     def _load_notes(self, notes: dict[str, Any]) -> None:
         self.guard.load_state_dict(notes["guard"])
-        self.kl, self.iteration, self.history = (
-            KLController(**notes["kl"]),
-            notes["iteration"],
-            notes["history"],
-        )
+        self.kl, self.iteration = KLController(**notes["kl"]), notes["iteration"]
+        self.history, self.recent = notes["history"], notes.get("recent", [])
 
     def _score(self, prompts: list[str], replies: list[list[Reply]]) -> Tensor:
-        ppo = self.settings
-        texts = [[reply.text for reply in group if reply.complete] for group in replies]
-        pairs = list(zip(prompts, texts, strict=True))
-        scored = ranks.spread(lambda share: score_groups(self.reward, *zip(*share, strict=True)), pairs)
-        scores = chain.from_iterable(scored)
-
-        def final(reply: Reply) -> float:
-            score = next(scores) if reply.complete else ppo.incomplete_score
-            # Words miss a run of blank lines, and tokens miss a repeat in another letter case.
-            repeated = max(text_stats([reply.text]).repetition, repetition([reply.tokens]))
-            return score - min(ppo.repetition_penalty * repeated, MAX_REPETITION_COST)
-
-        return torch.tensor([[final(reply) for reply in group] for group in replies])
+        ppo, flat = self.settings, [reply for group in replies for reply in group]
+        scores = scoring.rewards(self.reward, prompts, replies, ppo.incomplete_score)
+        scores -= scoring.penalties(flat, self.recent, ppo).view_as(scores)
+        if ppo.sameness_penalty:
+            self.recent = [*self.recent, *(reply.text for reply in flat)][-scoring.REMEMBERED :]
+        if self.sampler.settings.cut_at:
+            return scores
+        # Plain text has no end of its own. A push to end it would only teach the model to stop at once.
+        margin = CUT_OFF_MARGIN if self.policy.tokenizer.chat_template else 0
+        complete = torch.tensor([reply.complete for reply in flat]).view_as(scores)
+        return scoring.demote_incomplete(scores, complete, margin)
 
     def _measure(self, groups: list[Group], rows: Tensor, keep: bool) -> Tensor:
         """π's log-probabilities, the values, and ρ's log-probabilities."""

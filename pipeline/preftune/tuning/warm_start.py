@@ -1,111 +1,61 @@
-"""Supervised fine-tuning on reference replies, through TRL's SFTTrainer."""
+"""Supervised fine-tuning on replies to imitate, on the same passes through the model as PPO's."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
-from accelerate import Accelerator
-from datasets import Dataset, disable_progress_bars
-from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from torch import Tensor
 
 from preftune.compute import ranks
-from preftune.compute.device import placement
-from preftune.compute.memory import explaining_memory, fit_for_training
+from preftune.compute.memory import explaining_training_memory, fit_for_training
+from preftune.compute.optimizer import MasterAdam
+from preftune.compute.seeding import seeded
 from preftune.config import Config
-from preftune.lm import cpu_kernels, loading
-from preftune.lm.chat import encode_prompts, end_of_turn
-from preftune.lm.model import head_maker
-from preftune.lm.token_head import TokenHead
-
-IGNORED = -100  # TRL's label for a prompt's tokens and for padding
-
-
-class ReplyTrainer(SFTTrainer):
-    """TRL's loss, on the replies' positions only. Off a GPU, its own also scores every prompt token."""
-
-    def __init__(self, head: TokenHead, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.head = head
-
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **totals: Any) -> Any:
-        labels, weight = inputs.pop("labels")[:, 1:], self.head.weight
-        model.eval()  # no dropout, as in every other stage
-        # accelerate's settings are global and PPO shares them, so precision is set by hand.
-        with torch.autocast(weight.device.type, torch.bfloat16, weight.dtype == torch.bfloat16):
-            outputs = model(**inputs, use_cache=False, output_hidden_states=True, logits_to_keep=1)
-        states = outputs.hidden_states[-1][:, :-1][labels != IGNORED].to(weight.dtype)
-        logprobs = self.head.logprobs(states, labels[labels != IGNORED])
-        # The count covers all ranks, whose gradients are then averaged.
-        return -logprobs.sum() * self.accelerator.num_processes / totals["num_items_in_batch"]
+from preftune.labels.store import Example
+from preftune.lm.chat import end_of_turn
+from preftune.lm.model import LanguageModel
+from preftune.lm.packing import Group, groups_a_pass
+from preftune.ppo.update import microbatches
 
 
 def fine_tune(
-    config: Config,
-    examples: Sequence[tuple[str, str]],
-    folder: Path | None = None,
-    show: Callable[[float], None] = lambda share: None,
-) -> float:
-    """Learns the replies, not the prompts. Returns the mean loss."""
-    settings, (device, dtype, _) = config.warm_start, placement(config)
-    tokenizer = loading.load_tokenizer(config.model, config.sampling.template)
-    model = loading.load_model(AutoModelForCausalLM, config.model, device)
-    head = head_maker(model, config.model, temperature=1)(dtype)
-    loading.unfreeze_blocks(model.base_model)
-    rows = _encode(tokenizer, examples, config.sampling.max_tokens)
-    batch = max(1, settings.batch // ranks.size())
-    fits = fit_for_training(model.base_model, config.memory) // max(len(row["input_ids"]) for row in rows)
-    microbatch = max(size for size in range(1, batch + 1) if batch % size == 0 and size <= max(1, fits))
-
-    class Report(TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-            show(state.global_step / state.max_steps)
-
-    Accelerator(mixed_precision="no")
-    cpu_kernels.install(model.base_model, dtype)
-    disable_progress_bars()
-    with TemporaryDirectory() as scratch, explaining_memory("lower memory.microbatch_tokens"):
-        arguments = SFTConfig(
-            scratch,
-            num_train_epochs=settings.epochs,
-            learning_rate=settings.lr,
-            per_device_train_batch_size=microbatch,
-            gradient_accumulation_steps=batch // microbatch,
-            activation_checkpointing=False,  # TRL's default is on, and `fit_for_training` has seen to it
-            completion_only_loss=True,
-            max_length=None,
-            seed=config.seed % 2**32,
-            bf16=False,
-            use_cpu=device.type == "cpu",
-            accelerator_config={"use_configured_state": True},
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        trainer = ReplyTrainer(
-            head,
-            model,
-            arguments,
-            train_dataset=Dataset.from_list(rows),
-            processing_class=tokenizer,
-            callbacks=[Report()],
-        )
-        trainer.remove_callback(PrinterCallback)
-        loss = torch.tensor(trainer.train().training_loss / ranks.size(), device=device)
-    ranks.add_up(loss)
-    if folder:
-        loading.save_pretrained(folder, model, tokenizer)
-    return float(loss)
+    config: Config, examples: Sequence[Example], show: Callable[[float], None] = lambda share: None
+) -> tuple[dict[str, Tensor], float]:
+    """Learns the replies, not the prompts. Returns the trained weights by name, and the mean loss a token."""
+    settings, generator = config.warm_start, seeded(config.seed, "warm start")
+    model = LanguageModel.of(config, trainable=True, temperature=1)
+    groups, tokens = (
+        encode(model, examples, config.sampling.max_tokens),
+        fit_for_training(model.trunk, config.memory),
+    )
+    lr = config.lora.warm_lr if model.base else settings.lr
+    weights = map(model.trunk.get_parameter, model.exact_weights)
+    optimizer = MasterAdam(weights, model.exact_weights.values(), lr=lr, max_grad_norm=1, eps=1e-8)
+    orders = (torch.randperm(len(groups), generator=generator) for _ in range(settings.epochs))
+    batches = [batch for order in orders for batch in microbatches(order, settings.batch)]
+    total = torch.zeros(1, device=model.trunk.device)
+    for step, batch in enumerate(batches):
+        chosen = [groups[index] for index in batch]
+        count = sum(len(group.replies[0]) for group in chosen)
+        with explaining_training_memory(tokens):
+            for rows in microbatches(
+                ranks.share(batch), groups_a_pass(chosen, tokens, share=model.share_prompts)
+            ):
+                loss = -model.logprobs([groups[index] for index in rows]).logprobs.sum() / count
+                optimizer.backward(loss)
+                total += loss.detach()
+            optimizer.lr = lr * (1 - step / len(batches))
+            optimizer.step()
+        show((step + 1) / len(batches))
+    ranks.add_up(total)
+    return dict(zip(model.exact_weights, optimizer.masters, strict=True)), float(total) / len(batches)
 
 
-def _encode(tokenizer: Any, examples: Sequence[tuple[str, str]], limit: int) -> list[dict[str, list[int]]]:
-    """Tokenised as sampling does it. A base model's reply follows a space."""
-    prompts, replies = zip(*examples, strict=True)
-    lead = "" if tokenizer.chat_template else " "
-    end = end_of_turn(tokenizer) or [tokenizer.eos_token_id]
-    encoded = tokenizer([lead + reply.strip() for reply in replies], add_special_tokens=False)["input_ids"]
-    pairs = zip(encode_prompts(tokenizer, prompts), ((reply + end)[:limit] for reply in encoded), strict=True)
-    return [{"input_ids": p + r, "completion_mask": [0] * len(p) + [1] * len(r)} for p, r in pairs]
+def encode(model: LanguageModel, examples: Sequence[Example], limit: int) -> list[Group]:
+    """As sampling would give them. A base model's reply follows a space."""
+    tokenizer = model.tokenizer
+    lead, end = "" if tokenizer.chat_template else " ", end_of_turn(tokenizer) or [tokenizer.eos_token_id]
+    replies = tokenizer([lead + reply.strip() for _, reply in examples], add_special_tokens=False)[
+        "input_ids"
+    ]
+    prompts = model.encode([prompt for prompt, _ in examples])
+    return [Group(prompt, [(reply + end)[:limit]]) for prompt, reply in zip(prompts, replies, strict=True)]
