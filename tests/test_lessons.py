@@ -1,14 +1,17 @@
 """What the reward model learns from answers that are no plain picks."""
 
+import math
 import operator
 import random
 
+import pytest
 import torch
 from test_reward_model import untrained
 
 from preftune.compute.seeding import seeded
 from preftune.labels.store import Example, Pick, Rejection
 from preftune.reward.lessons import Contrast, against_other_prompts, against_rejected, against_samples
+from preftune.reward.norms import Norms
 from preftune.reward.training import fit_head, frozen_questions
 from preftune.reward.validation import validate
 
@@ -67,3 +70,18 @@ def test_accuracy_counts_only_picks_among_sampled_replies():
     scores = torch.tensor([[1, 0, -torch.inf], [0, 1, -torch.inf], [0, 0, 1], [1, 0, -torch.inf]])
     result = validate([(1, scores), (2, scores)], lessons)
     assert (result.accuracy, result.picks, result.chance) == (0.5, 2, 0.5)
+
+
+def test_norms_by_hand():
+    norms = Norms.of(["x" * size for size in (*range(1, 10), 99)], [0.2, 0.9, 0.5])
+    assert norms == (0.5, 9)
+    assert norms.excess_length(["", "x" * 9, "x" * 19])[:, 0].tolist() == pytest.approx([0, 0, math.log(2)])
+
+
+def test_echoing_the_prompt_is_no_nearer_than_an_accepted_reply(tiny_chat, tiny_encoder):
+    model = untrained(tiny_chat, kind="head", relevance=True, encoder=tiny_encoder)
+    model.learn_norms([Example("The old door", "It opened")])
+    nearness = model.features(["The old door"] * 2, ["It opened", "The old door"])[
+        :, -model.views.meaning - 1
+    ]
+    assert nearness.tolist() == pytest.approx([model.norms.nearness] * 2) and model.norms.nearness < 0.99

@@ -61,7 +61,7 @@ def test_a_chat_model_gets_one_template_everywhere_and_stops_at_the_end_of_its_t
     assert Bench(run).reward._encode(["Hi"], [" a"])[0].prompt == expected
     assert end in AutoModelForCausalLM.from_pretrained(run.folder / "policy").generation_config.eos_token_id
     script = iter([tokenizer("a").input_ids[0], end, 5])
-    sampler.model.head.draw = lambda states, uniforms: torch.tensor([next(script)])
+    sampler.model.head.draw = lambda states, *_: torch.tensor([next(script)])
     ((reply,),) = Sampler(sampler.model, Sampling()).draw(["Hi"], 1, seeded(0))
     assert (reply.text, reply.tokens[1:]) == ("a", [end])
 

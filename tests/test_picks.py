@@ -45,7 +45,7 @@ def test_people_and_a_model_with_one_taste_measure_the_same_win_rate(make_run, p
     def spaces(prompt, reply):
         return reply.count(" ") + sum(map(ord, reply)) % 1000 / 1000
 
-    settings = {"reward__function": spaces, "ppo__episodes": 640, "ppo__lr": 0.003, "eval__prompts": 250}
+    settings = {"reward__function": spaces, "ppo__episodes": 640, "ppo__lr": 0.008, "eval__prompts": 250}
     by_model = run_all(make_run(**settings, labeler__function=spaces, eval__samples=4))
     people.choose = lambda question: max((0, 1), key=lambda index: spaces("", question.candidates[index]))
     by_people = run_all(run := make_run(**settings, labeler__kind="human", eval__comparisons=500))

@@ -12,12 +12,13 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from preftune import Bench, run_all, run_stage
+from preftune.config import Config, Labeler
 from preftune.data.files import replacing
 from preftune.errors import PreftuneError
 from preftune.labels.functions import load_function
+from preftune.lm.contest import Contest
 from preftune.reward.normalising import reference_samples
 from preftune.run.plan import Plan
-from preftune.stages.evaluate import judged_wins
 
 PREFTUNE = [sys.executable, "-m", "preftune"]
 
@@ -102,7 +103,8 @@ def test_three_prompts_train_and_none_is_an_error(make_run, tmp_path):
 def test_the_win_rate_by_hand():
     tuned, untuned = [["a b", "a"], ["a b c"] * 2], [["a", "a b c"], ["a"] * 2]
     judge = load_function("preftune.labels.criteria:variety")
-    assert judged_wins(judge, ["p", "q"], tuned, untuned) == [1.5 / 4, 1]
+    contest = Contest(Config(labeler=Labeler(kind="function", function="a:b")), ["p", "q"], None, None)
+    assert contest.judged_by(judge, tuned, untuned).win_rate == (1.5 / 4 + 1) / 2
 
 
 def test_killed_and_interrupted_runs_end_as_an_uninterrupted_one_does(make_run):

@@ -51,7 +51,7 @@ def test_the_sameness_penalty_keeps_the_variety_that_a_reward_would_lose(tiny):
 
     def variety(penalty):
         free = {"beta": 0, "adaptive_beta": False, "kl_limit": 999, "repetition_penalty": 0}
-        tuner = make_tuner(tiny, alike, episodes=640, lr=0.03, sameness_penalty=penalty, **free)
+        tuner = make_tuner(tiny, alike, episodes=960, lr=0.03, sameness_penalty=penalty, **free)
         return fmean(batch["diversity"] for batch in finish(tuner).history[-5:])
 
     assert variety(20) > variety(0) + 0.1

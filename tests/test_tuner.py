@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from preftune.compute.device import choose_placement
 from preftune.compute.seeding import seeded
-from preftune.config import Memory
+from preftune.config import Memory, Sampling
 from preftune.errors import PreftuneError
 from preftune.lm.divergence import mean_kl
 from preftune.lm.model import LanguageModel
@@ -93,7 +93,7 @@ def test_degenerate_batches_leave_the_weights_finite(tiny, case):
     else:
         tuner = make_tuner(tiny, lambda prompts, replies: [1.0] * len(replies), whiten_rewards=True)
     if case == "empty replies":
-        tuner.policy.head.draw = lambda states, uniforms: torch.zeros(len(states), dtype=torch.long)
+        tuner.policy.head.draw = lambda states, *_: torch.zeros(len(states), dtype=torch.long)
     assert all(weight.isfinite().all() for weight in finish(tuner).optimizer.masters)
     assert all(math.isfinite(value) for metrics in tuner.history for value in metrics.values())
 
@@ -149,7 +149,7 @@ def test_a_collapsing_run_stops_and_keeps_an_earlier_model(tiny):
     tuner.guard.check(replies, None)
     healthy = {name: weight.clone() for name, weight in tuner.trunk_weights().items()}
     tuner.iterate()
-    tuner.policy.head.draw = lambda states, uniforms: torch.zeros(len(states), dtype=torch.long)
+    tuner.policy.head.draw = lambda states, *_: torch.zeros(len(states), dtype=torch.long)
     assert len(finish(tuner).history) == 5
     tuner.end_round()
     assert_close(tuner.trunk_weights(), healthy)
@@ -178,16 +178,17 @@ def test_a_short_run_holds_its_kl_target_even_with_too_high_a_learning_rate(tiny
 def test_a_run_of_blank_lines_pays_the_repetition_penalty(tiny):
     tuner = make_tuner(tiny, lambda prompts, replies: [0.0] * len(replies), repetition_penalty=2)
     (newline,) = tuner.policy.encode(["\n"])[0]
-    tuner.policy.head.draw = lambda states, uniforms: torch.full((len(states),), newline)
+    tuner.policy.head.draw = lambda states, *_: torch.full((len(states),), newline)
     assert_close(tuner.roll_out(seeded(0)).scores, torch.full((4, 4), -2 * (6 + 5 + 4) / (7 + 6 + 5)))
 
 
 def test_a_reply_with_no_place_to_cut_gets_the_incomplete_score_and_is_never_scored(tiny):
     tuner = make_tuner(tiny, incomplete_score=-2.5, repetition_penalty=0)
+    tuner.sampler.settings = Sampling(cut_at=".")
     tuner.reward = lambda prompts, replies: [float(len(reply)) for reply in replies]
     replies = [
-        [Reply([1], "abc", True), Reply([2], "abcde", False)],
-        [Reply([3], "x", False), Reply([4], "ab", True)],
+        [Reply([1], "abc", True), Reply([2], "abcde", False, False)],
+        [Reply([3], "x", False, False), Reply([4], "ab", True)],
     ]
     assert tuner._score(["p", "q"], replies).tolist() == [[3, -2.5], [-2.5, 2]]
 

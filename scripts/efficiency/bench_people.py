@@ -50,6 +50,7 @@ def main() -> None:
         picks = informative(read(getattr(options, read.__name__)))
         good = list(dict.fromkeys(Example(pick.prompt, pick.candidates[pick.best]) for pick in picks))
         lessons: list[Lesson] = [*picks, *(against_other_prompts(good, 0) if config.reward.relevance else [])]
+        model.learn_norms(good)
         result = fit_head(model, lessons, frozen_questions(model, lessons), seeded(0))
         low, high = result.accuracy_ci
         print(

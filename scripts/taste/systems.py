@@ -1,12 +1,16 @@
 """The tuned model and its baselines. All have the same model, rubric, answers and serving temperature."""
 
+import copy
 import random
 from pathlib import Path
 
 import torch
 from datasets import Dataset
 from sheets import Written
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast
 from trl import DPOConfig, DPOTrainer
 
 from preftune import Run
@@ -16,6 +20,7 @@ from preftune.data.conversations import as_messages, pack
 from preftune.lm.adapters import load_adapter
 from preftune.lm.base import Source
 from preftune.lm.loading import load_model, load_tokenizer
+from preftune.lm.packing import Group, reply_states, shared_opening
 from preftune.lm.sampling import Sampler
 from preftune.run.plan import Plan
 from preftune.runner import models
@@ -60,13 +65,13 @@ def train_dpo(run: Run, folder: Path, lr: float, beta: float) -> None:
     model = load_adapter(
         load_model(AutoModelForCausalLM, config.model, device, narrow=True), warm, trainable=True
     )
+    run_opening_once(model.get_base_model().base_model)
     settings = DPOConfig(
         str(folder),
         num_train_epochs=1,
         learning_rate=lr,
         beta=beta,
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=config.warm_start.batch,
+        per_device_train_batch_size=config.warm_start.batch,
         activation_checkpointing=False,
         bf16=dtype == torch.bfloat16,
         use_cpu=device.type == "cpu",
@@ -79,6 +84,19 @@ def train_dpo(run: Run, folder: Path, lr: float, beta: float) -> None:
         model, args=settings, train_dataset=Dataset.from_list(pairs), processing_class=tokenizer
     ).train()
     model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+
+
+def run_opening_once(trunk: PreTrainedModel) -> None:
+    """The system prompt is half of each row. Sharing it halves DPO's time, and changes no reply's states."""
+    plain = copy.copy(trunk)
+
+    def forward(input_ids: Tensor, attention_mask: Tensor, **unused: object) -> BaseModelOutputWithPast:
+        rows = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        start = shared_opening(rows)
+        states = reply_states(plain, [Group(row[:start], [row[start:]]) for row in rows], share=True).states
+        return BaseModelOutputWithPast(pad(states, (0, 0, start - 1, 0)))
+
+    trunk.forward = forward
 
 
 def _example_turns(run: Run) -> list[dict[str, str]]:

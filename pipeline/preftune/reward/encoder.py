@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AutoModel
 
 from preftune.compute.device import Placement
+from preftune.data.conversations import as_messages
 from preftune.errors import PreftuneError
 from preftune.lm.loading import (
     context_length,
@@ -71,3 +72,9 @@ class SentenceEncoder(Reader):
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         return self.read(texts, lambda outputs, mask: masked_mean(outputs.last_hidden_state, mask))
+
+    def nearness(self, prompts: Sequence[str], meanings: Tensor) -> Tensor:
+        """The cosine between each reply's vector and that of its prompt's last message."""
+        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
+        topics = self([as_messages(prompt)[-1]["content"] for prompt in places])
+        return torch.cosine_similarity(topics[[places[prompt] for prompt in prompts]], meanings)

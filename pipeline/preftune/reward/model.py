@@ -5,14 +5,15 @@ The paper's one feature vector is the last token's state. With few labels, sever
 - its mean state after the prompt (how it fits);
 - the state after the reply and a cue that calls for a judgement (what the model would say of it);
 - its surface: length, repetition, spelling and the like;
-- a sentence encoder's vector (what it means) and, with `relevance`, how near that lies to the prompt's.
+- a sentence encoder's vector (what it means);
+- with `relevance`, how near that lies to the prompt's, and how much longer it is than the accepted replies.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError
@@ -21,17 +22,20 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AutoModel, PreTrainedModel, PreTrainedTokenizerBase
 
+from preftune.compute import ranks
 from preftune.compute.device import Placement, choose_placement
 from preftune.compute.memory import microbatch_tokens
 from preftune.config import Chat, Reward
-from preftune.data.conversations import Messages, as_messages, pack
+from preftune.data.conversations import Messages, pack
 from preftune.data.files import read_json, write_json
 from preftune.errors import PreftuneError, first_line
+from preftune.labels.store import Example
 from preftune.lm import loading
 from preftune.lm.base import Base, frozen_base
 from preftune.lm.chat import after_reply, encode_prompts
 from preftune.lm.packing import Group, ReplyStates, can_share_prompts, in_batches, masked_mean, reply_states
 from preftune.reward.encoder import SentenceEncoder
+from preftune.reward.norms import Norms
 from preftune.reward.pointers import Pointer
 from preftune.reward.surface import SURFACE_VIEWS, surface
 
@@ -70,6 +74,7 @@ class Reading(NamedTuple):
     relevance: bool = (
         False  # the cue follows the reply in its conversation, and the encoder reads the prompt too
     )
+    norms: Sequence[Any] = ()
 
 
 class RewardModel:
@@ -85,11 +90,13 @@ class RewardModel:
     ) -> None:
         """`base` is given if the trunk is a view of it."""
         self.trunk, self.tokenizer, self.encoder, self.base = trunk, tokenizer, encoder, base
-        self.cue, self.relevance = reading.cue, reading.relevance
+        self.cue, self.norms = reading.cue, Norms(*reading.norms)
+        self.relevance = bool(reading.relevance and reading.cue)
         self.max_tokens = min(reading.max_tokens, loading.context_length(trunk.config) - len(self.cue))
         width = trunk.get_input_embeddings().embedding_dim
         sizes = [width, width, width, *SURFACE_VIEWS] if self.cue else [width]
         self.trunk_width = sum(sizes[:3])
+        sizes += [1] * self.relevance
         self.views = Views(sizes)
         if encoder:
             self.views = Views([*sizes, *[1] * self.relevance, encoder.width], encoder.width)
@@ -157,6 +164,13 @@ class RewardModel:
             ) from None
         return model
 
+    def learn_norms(self, accepted: Sequence[Example]) -> None:
+        """Before the head is fitted."""
+        if self.relevance:
+            (prompts, replies), encoder = zip(*accepted, strict=True), self.encoder
+            nearness = encoder.nearness(prompts, encoder(replies)).tolist() if encoder else []
+            self.norms = ranks.gathered(Norms.of(replies, nearness))[0]
+
     @torch.no_grad()
     def set_trunk(self, values: Sequence[Tensor]) -> None:
         """Of its trainable part."""
@@ -166,7 +180,7 @@ class RewardModel:
 
     def save(self, folder: Path, home: Path | None = None) -> None:
         """Without a shared base or an encoder from the Hub. `home` is where the folder is to lie."""
-        home, saved = home or folder, Reading(self.max_tokens, self.cue, self.relevance)._asdict()
+        home, saved = home or folder, Reading(self.max_tokens, self.cue, self.relevance, self.norms)._asdict()
         loading.save_pretrained(folder, self.trunk.config if self.base else self.trunk, self.tokenizer)
         save_file(self.head.state_dict(), folder / "head.safetensors")
         saved |= {"base": Pointer.to(self.base.name, home)._asdict()} if self.base else {}
@@ -193,7 +207,7 @@ class RewardModel:
         prompts, replies = zip(*places, strict=True)
         views = [self.trunk_features(prompts, replies)]
         views += [surface(prompts, replies).to(self.trunk.device)] if self.cue else []
-        views += self._meaning(prompts, replies)
+        views += self._wider_views(prompts, replies)
         return torch.cat(views, dim=1)[[places[pair] for pair in pairs]]
 
     def trunk_features(self, prompts: Sequence[str], replies: Sequence[str]) -> Tensor:
@@ -232,18 +246,18 @@ class RewardModel:
             groups += [Group(context, endings[start : start + MAX_REPLIES_A_ROW]) for start in starts]
         return groups
 
-    def _meaning(self, prompts: Sequence[str], replies: Sequence[str]) -> list[Tensor]:
-        if not self.encoder:
-            return []
-        meaning = self.encoder(replies)
-        if not self.relevance:
-            return [meaning]
-        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
-        topics = self.encoder([as_messages(prompt)[-1]["content"] for prompt in places])
-        return [torch.cosine_similarity(topics[[places[p] for p in prompts]], meaning)[:, None], meaning]
+    def _wider_views(self, prompts: Sequence[str], replies: Sequence[str]) -> list[Tensor]:
+        """Those that follow the surface."""
+        views = [self.norms.excess_length(replies).to(self.trunk.device)] * self.relevance
+        if self.encoder:
+            meaning = self.encoder(replies)
+            if self.relevance:
+                views.append(self.encoder.nearness(prompts, meaning).clamp(max=self.norms.nearness)[:, None])
+            views.append(meaning)
+        return views
 
     def _pool(self, groups: list[Group]) -> Tensor:
-        if self.cue and self.relevance:
+        if self.relevance:
             states, tokens, cued = self._read_with_cue(groups)
             verdict, mask = _last(states, cued), pad(cued[:, len(self.cue) :], (0, len(self.cue)))
         else:

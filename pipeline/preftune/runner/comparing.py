@@ -1,5 +1,6 @@
 """Any two models, judged blind by the run's labeler on its held-out prompts."""
 
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -37,9 +38,7 @@ def compare(run: Run, first: Name, second: Name, port: int | None = None) -> Com
         plan, given = Plan(run), [_contender(run, name) for name in (first, second)]
         if given[0].identity == given[1].identity:
             raise PreftuneError(f"{first} and {second} are the same model")
-        ordered = sorted(
-            given, key=lambda contender: contender.identity
-        )  # either order asks the same questions
+        ordered = sorted(given, key=attrgetter("identity"))  # so that either order asks the same questions
         task = plan.comparison(*(contender.identity for contender in ordered))
         prompts = run.prompts.held_out[: run.config.eval.prompts]
         contest = Contest(run.config, prompts, *(_load(run, each, Path(scratch)) for each in ordered))
@@ -67,9 +66,8 @@ def _contender(run: Run, name: Name) -> Contender:
     elif not Path(model.name).is_dir():
         raise PreftuneError(f"{name} is neither a version's number, {UNTUNED!r} nor a model's folder")
     files = [run.hasher.setting("model", str(part)) for part in model if part]
-    return Contender(
-        digest(files, config.chat, config.sampling.model_dump(), config.serving_temperature), config, model
-    )
+    settings = config.chat, config.sampling.model_dump(exclude={"batch"}), config.serving_temperature
+    return Contender(digest(files, settings), config, model)
 
 
 def _load(run: Run, contender: Contender, scratch: Path) -> Sampler:

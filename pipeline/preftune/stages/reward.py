@@ -32,6 +32,11 @@ class Job(NamedTuple):
     rejections: list[Rejection]
     examples: list[Example]
 
+    @property
+    def accepted(self) -> list[Example]:
+        winners = [Example(pick.prompt, pick.candidates[pick.best]) for pick in self.picks]
+        return list(dict.fromkeys(winners + self.examples[:CONTRASTED_EXAMPLES]))
+
 
 def fit_reward(
     job: Job, sources: Sources, folder: Path, home: Path, may_go_on: Callable[[], None]
@@ -62,12 +67,11 @@ def _rivals(job: Job, examples: list[Example]) -> list[list[str]]:
 
 def _lessons(job: Job) -> list[lessons.Lesson]:
     seed, examples = derive_seed(job.config.seed, "contrasts"), job.examples[:CONTRASTED_EXAMPLES]
-    good = [Example(pick.prompt, pick.candidates[pick.best]) for pick in job.picks] + examples
     return [
         *job.picks,
         *lessons.against_samples(examples, _rivals(job, examples) if examples else []),
-        *lessons.against_rejected(good, job.rejections, seed),
-        *(lessons.against_other_prompts(good, seed) if job.config.reward.relevance else []),
+        *lessons.against_rejected(job.accepted, job.rejections, seed),
+        *(lessons.against_other_prompts(job.accepted, seed) if job.config.reward.relevance else []),
     ]
 
 
@@ -88,6 +92,8 @@ def _fit(job: Job, show: training.Show = lambda share: None) -> tuple[RewardMode
         config.chat,
         bool(config.lora.rank),
     )
+    if job.accepted:
+        model.learn_norms(job.accepted)
     if tunes_trunk:
         model.batch_tokens = fit_for_training(model.trunk, config.memory)
     if settings.kind == "full":

@@ -31,7 +31,9 @@ def penalties(replies: list[Reply], earlier: list[str], settings: PPO) -> Tensor
     # Words miss a run of blank lines, and tokens miss a repeat in another letter case.
     repeated = [max(text_stats([reply.text]).repetition, repetition([reply.tokens])) for reply in replies]
     within = (settings.repetition_penalty * torch.tensor(repeated)).clamp(max=MAX_REPETITION_COST)
-    return within + settings.sameness_penalty * torch.tensor(sameness([r.text for r in replies], earlier))
+    across = torch.tensor(sameness([reply.text for reply in replies], earlier))
+    # Centred, since a reply that outlasts its siblings has no baseline to take off a shared offset.
+    return within + settings.sameness_penalty * (across - across.mean())
 
 
 def sameness(texts: Sequence[str], earlier: Sequence[str]) -> list[float]:
