@@ -2,13 +2,17 @@
 
 import json
 import os
+import shutil
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
+from browsing import QUIET, App
+from playwright.sync_api import sync_playwright
 from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer
 
@@ -148,6 +152,23 @@ def make_run(tiny, tiny_encoder, tmp_path):
         return Run.create("smoke", tmp_path / name, settings)
 
     return make
+
+
+@pytest.fixture(scope="module")
+def playwright():
+    with sync_playwright() as driver:
+        yield driver
+
+
+@pytest.fixture(scope="module")
+def browser(playwright):
+    return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def app(make_run, tmp_path, browser):
+    with ExitStack() as stack:
+        yield App(make_run, tmp_path, browser, stack)
 
 
 @pytest.fixture

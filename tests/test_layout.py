@@ -45,5 +45,5 @@ def test_a_layer_keeps_to_its_job(layer):
     assert [name for name in imports(PACKAGE / layer) if name.startswith(FORBIDDEN[layer])] == []
 
 
-def test_the_app_knows_only_the_labels():
-    assert parts(ROOT / "labeling_ui") == {"labels"}
+def test_the_app_knows_no_run_and_no_model():
+    assert parts(ROOT / "labeling_ui") <= set(LAYERS.split()[: LAYERS.split().index("labels") + 1])

@@ -1,1 +1,1 @@
-"""The labeling app. It knows `preftune.labels` only: the rest of a run reaches it through a `Project`."""
+"""The browser app. It knows the labels, settings and results. The rest of a run reaches it as a `Project`."""

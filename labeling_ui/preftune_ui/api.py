@@ -1,18 +1,17 @@
-"""The routes behind the cards. A vote and the next question share one round trip, past Gradio's queue."""
+"""The routes behind the banner and the cards. A vote and the next question share one round trip."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, Field
 
-from preftune.labels.desk import BadAnswer, Outcome
-from preftune.labels.store import PEOPLE
+from preftune.labels.desk import Desk, Outcome
 from preftune.labels.team import NAME_RULE, clean_name
-from preftune_ui.project import Project
+from preftune_ui.rendering import render
+from preftune_ui.visit import Anyone
 
 MAX_NOTE = 1000
+router = APIRouter(prefix="/api")
 
 
 class Ticket(BaseModel):
@@ -32,64 +31,71 @@ class Reply(Ticket):
 
 class Name(BaseModel):
     name: str = Field(max_length=MAX_NOTE)
+    ticket: str = Field(default="", max_length=64)  # of the question on screen
 
 
-def labeling_routes(project: Project) -> APIRouter:
-    """Each route returns the person's whole screen."""
-    router, desk = APIRouter(prefix="/api"), project.desk
-
-    @router.get("/screen")
-    def screen(request: Request) -> dict[str, Any]:
-        name = request.session["name"]
-        showing, progress = desk.question_for(name), desk.progress()
-        return {
-            "name": name,
-            "signed_in": bool(project.logins),
-            "instruction": project.instruction,
-            "system": project.system,
-            "comparing": desk.task is not None and desk.task.pool != PEOPLE,
-            "question": showing and showing._asdict(),
-            "draft": desk.draft(showing.ticket) if showing else "",
-            "activity": "" if showing else project.activity(),
-            "progress": progress and progress._asdict(),
-            "undo": desk.last_ticket(name),
-            "halted": desk.store.halt_reason(),
-        }
-
-    @router.post("/answer")
-    def answer(request: Request, given: Answer) -> dict[str, Any]:
-        with _refusing():
-            is_new = desk.answer(given.ticket, given.outcome, given.card, given.note)
-        if given.halt:
-            desk.store.halt(request.session["name"], given.note)
-        return screen(request) | {"stored": is_new}
-
-    @router.post("/write")
-    def write(request: Request, given: Reply) -> dict[str, Any]:
-        with _refusing():
-            is_new = desk.write(given.ticket, given.text)
-        return screen(request) | {"stored": is_new}
-
-    @router.post("/undo")
-    def undo(request: Request, given: Ticket) -> dict[str, Any]:
-        desk.undo(given.ticket)
-        return screen(request)
-
-    @router.post("/name")
-    def rename(request: Request, given: Name) -> dict[str, Any]:
-        if project.logins:
-            raise HTTPException(403, "your name is the one that you signed in with")
-        if not (name := clean_name(given.name)):
-            raise HTTPException(422, NAME_RULE)
-        request.session["name"] = name
-        return screen(request)
-
-    return router
+@router.get("/now")
+def now(visit: Anyone) -> dict[str, Any]:
+    project = visit.chosen
+    return {
+        "page": visit.page_id,
+        "task": project and _task_name(project.desk),
+        "banner": render("banner", visit=visit, now=project and project.now()),
+    }
 
 
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except BadAnswer as error:
-        raise HTTPException(422, str(error)) from None
+@router.get("/screen")
+def screen(visit: Anyone) -> dict[str, Any]:
+    """All that the Label tab shows. The routes below return it too."""
+    project, desk = visit.project, visit.project.desk
+    task, task_name, showing = desk.task, _task_name(desk), desk.question_for(visit.name)
+    values = {"visit": visit, "config": project.config, "task": task, "progress": desk.progress()}
+    return {
+        "name": visit.name,
+        "signed_in": bool(visit.site.team.logins),
+        "task": task_name,
+        "comparing": bool(task and task.is_comparison),
+        "question": showing and {"ticket": showing.ticket, "cards": showing.cards},
+        "draft": desk.draft(showing.ticket) if showing else "",
+        "undo": desk.last_ticket(visit.name),
+        "html": render("screen", showing=showing, **values),
+    }
+
+
+@router.post("/answer")
+def answer(visit: Anyone, given: Answer) -> dict[str, Any]:
+    (desk := visit.project.desk).require_holder(given.ticket, visit.name)
+    is_new = desk.answer(given.ticket, given.outcome, given.card, given.note)
+    if given.halt:
+        desk.store.halt(visit.name, given.note)
+    return screen(visit) | {"stored": is_new}
+
+
+@router.post("/write")
+def write(visit: Anyone, given: Reply) -> dict[str, Any]:
+    (desk := visit.project.desk).require_holder(given.ticket, visit.name)
+    is_new = desk.write(given.ticket, given.text)
+    return screen(visit) | {"stored": is_new}
+
+
+@router.post("/undo")
+def undo(visit: Anyone, given: Ticket) -> dict[str, Any]:
+    (desk := visit.project.desk).require_holder(given.ticket, visit.name)
+    desk.undo(given.ticket)
+    return screen(visit)
+
+
+@router.post("/name")
+def rename(visit: Anyone, request: Request, given: Name) -> dict[str, Any]:
+    if visit.site.team.logins:
+        raise HTTPException(403, "your name is the one that you signed in with")
+    if not (name := clean_name(given.name)):
+        raise HTTPException(422, NAME_RULE)
+    visit.project.desk.hand_over(given.ticket, visit.name, name)
+    request.session["name"] = visit.name = name
+    return screen(visit)
+
+
+def _task_name(desk: Desk) -> str:
+    """A question on screen is withdrawn when this changes: at a halt, and when its round has ended."""
+    return f"{task.pool} {task.total}" if (task := desk.task) and not desk.store.halt_reason() else ""

@@ -15,7 +15,7 @@ from preftune.reward.model import RewardModel
 from preftune.run.opening import Run
 from preftune.runner.commands import finish, restore, run_all, run_stage
 from preftune.runner.comparing import compare
-from preftune.runner.picks import export_picks, import_picks
+from preftune.runner.picks import export_picks, export_questions, import_picks
 from preftune.runner.trying import Bench
 
 # PyTorch reads this at its first allocation. Huge pages make `return_freed_memory` cost no time.
@@ -33,6 +33,7 @@ __all__ = [
     "Version",
     "compare",
     "export_picks",
+    "export_questions",
     "finish",
     "import_picks",
     "restore",

@@ -123,6 +123,7 @@ class App(Section):
     host: str = "127.0.0.1"
     port: int = Field(default=0, ge=0, le=65535)
     logins: str = ""
+    owner: str = ""
     hold_minutes: Positive = 10
 
 

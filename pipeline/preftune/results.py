@@ -76,6 +76,7 @@ class Comparison(Result):
     win_rate_ci: tuple[float, float]
     judge: str
     judged: int
+    all_bad: int = 0  # of those, the ones in which a person found both replies bad. They count as ties
 
 
 class Headline(Comparison):
@@ -84,6 +85,11 @@ class Headline(Comparison):
     kl: float  # from ρ
     prompts: int
     best_of_four: bool = False  # a run of format 1, whose people picked among two replies of each
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Tuning went back to the untuned model, so there was nothing to compare."""
+        return not self.judged
 
 
 class TextFigures(Result):
@@ -118,6 +124,14 @@ class Evaluation(Headline):
     summaries: Summaries | None = None
 
 
+class Verdict(Result):
+    """Whether it worked, how sure that is, and the next step that the evidence asks for."""
+
+    outcome: str
+    certainty: str
+    next_step: str
+
+
 class Background(Result):
     """How a tuned model came about, for its card and its report."""
 
@@ -129,9 +143,21 @@ class Background(Result):
 PhaseName = Literal["collecting", "training", "comparing", "finished", "halted", "failed"]
 
 
+class Step(Result):
+    """How far the work in hand has come."""
+
+    title: str
+    done: int
+    total: int
+    seconds_left: float | None
+
+
 class Phase(Result):
     name: PhaseName
     reason: str = ""  # of a halt or a failure
+    round: int = 1
+    rounds: int = 1
+    step: Step | None = None
 
 
 class Status(Result):

@@ -1,188 +1,114 @@
-// Runs once, with `element` holding cards.html. Text reaches the page as text nodes only.
+// The cards, their buttons and their keys.
 
-const POLL_MS = 500;
-const BOUNCE_MS = 300; // the same choice again this soon is a slip of the finger, not a second decision
+import { isRun } from "./banner.js";
+import { desk, onSingleClick, refresh, send } from "./desk.js";
+import { isWriting, mountEditor, onEditorKey, resetEditor, write } from "./editor.js";
+import { draw, isOnScreen, part, pause } from "./link.js";
+
+const POLL_MS = 400;
+const UNREAD_MS = 300; // a choice this soon after a question appears is a slip of the finger
 const SAVED = { skip: "Skipped", all_bad: "Marked all bad", flag: "Flagged" };
 const WRITING_HINT = ". Writing a reply teaches more";
+let shownAt = 0;
+let drawnAt = 0;
+let isChoosing = false;
 
-const part = (id) => element.querySelector(`#${id}`);
-const pause = () => new Promise((resume) => setTimeout(resume, POLL_MS));
-let view = null;
-let busy = false;
-let requests = 0;
-let last = { choice: null, at: -Infinity };
-
-function complain(message) {
-  part("problem").textContent = message;
-  part("problem").hidden = !message;
-}
-
-// Tries until the server answers. Repeating is safe, because a ticket is answered or undone only once.
-async function exchange(route, body) {
-  const request = ++requests;
-  const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-  while (request === requests) {
-    try {
-      const response = await fetch(`/api/${route}`, body ? post : { cache: "no-store" });
-      if (response.status === 401) return location.assign("/login");
-      const reply = await response.json();
-      if (request !== requests) return;
-      complain(response.ok ? "" : `Not saved: ${reply.detail}.`);
-      if (reply.stored) forgetDraft(body.ticket);
-      if (response.ok) render(reply);
-      return response.ok && reply;
-    } catch {
-      complain(
-        body
-          ? "Not saved yet: the app is out of reach. Keep this page open, and it will be sent again."
-          : "The app has stopped. Your picks are saved.",
-      );
-      await pause();
-    }
-  }
-}
-
-async function send(route, body, confirmation) {
-  if (busy) return;
-  busy = true;
-  const reply = await exchange(route, body);
-  busy = false;
-  element.querySelector(".chosen")?.classList.remove("chosen");
-  if (reply) part("saved").textContent = reply.stored === false ? "Already answered" : confirmation;
-}
-
-function isDeliberate(choice) {
-  if (busy) return false;
-  const now = performance.now();
-  if (choice === last.choice && now - last.at < BOUNCE_MS) return false;
-  last = { choice, at: now };
-  return true;
+async function choose(route, body, confirmation) {
+  if (isChoosing || part("screen").ariaBusy) return;
+  isChoosing = true;
+  part("cards")?.querySelector(`[data-card="${body.card}"]`)?.classList.add("chosen");
+  await send(route, body, confirmation);
+  part("cards")?.querySelector(".chosen")?.classList.remove("chosen");
+  isChoosing = false;
 }
 
 function answer(outcome, details = {}) {
-  if (!view?.question || !isDeliberate(details.card ?? outcome)) return;
-  element.querySelectorAll(".card")[details.card]?.classList.add("chosen");
-  const hint = outcome === "all_bad" && !view.comparing ? WRITING_HINT : "";
+  const { question, comparing } = desk.view ?? {};
+  const hint = outcome === "all_bad" && !comparing ? WRITING_HINT : "";
   const confirmation = (SAVED[outcome] ?? `Saved card ${details.card + 1}`) + hint;
-  send("answer", { ticket: view.question.ticket, outcome, ...details }, confirmation);
+  if (question) choose("answer", { ticket: question.ticket, outcome, ...details }, confirmation);
 }
 
 function undo() {
-  if (view?.undo && isDeliberate("undo")) send("undo", { ticket: view.undo }, "Undone");
+  if (desk.view?.undo) choose("undo", { ticket: desk.view.undo }, "Undone");
 }
 
 function flag() {
-  if (!view?.question || busy) return;
+  if (!desk.view?.question || isChoosing) return;
   part("note").value = part("flagging").returnValue = "";
   part("flagging").showModal();
 }
 
-function onSingleClick(button, action) {
-  button.addEventListener("click", (event) => {
-    if (event.detail > 1) return;
-    if (event.detail) button.blur(); // or a later Space would press it again
-    action();
-  });
-}
-
-// Small models write runs of blank lines, which would push their words out of sight. A mark counts them.
-function withFoldedBreaks(text) {
-  return text.split(/(^\n+|\n{3,})/).map((piece, index) => {
-    if (index % 2 === 0) return piece;
-    const fold = document.createElement("i");
-    fold.textContent = piece;
-    fold.dataset.mark = piece.length > 1 ? `↵×${piece.length}` : "↵";
-    return fold;
-  });
-}
-
-function makeCard(text, card) {
-  const [slot, button, key, body, mark] = ["div", "button", "kbd", "span", "small"].map((tag) => document.createElement(tag));
-  button.className = "card";
-  key.textContent = card + 1;
-  body.append(...withFoldedBreaks(text).filter(Boolean));
-  body.dir = "auto";
-  button.append(key, body);
-  mark.textContent = "cut off at the length limit";
-  if (view.question.cut[card]) button.append(mark);
-  onSingleClick(button, () => answer("pick", { card }));
-  slot.append(button);
-  if (!view.comparing) slot.append(makeCorrector(card, "Correct it", `Correct ${card + 1}`));
-  return slot;
-}
-
-function describeProgress({ picks, total, seconds_left: seconds }) {
-  const minutes = Math.ceil(seconds / 60);
-  const left = minutes > 90 ? `${Math.round(minutes / 60)} h` : `${minutes} min`;
-  return `${picks} of ${total}${view.comparing ? " blind comparisons" : ""}${seconds ? ` · about ${left} left` : ""}`;
-}
-
-function describeWait({ halted, activity, progress }) {
-  if (halted) return `The run was halted by ${halted}`;
-  if (activity) return activity;
-  if (progress && progress.picks >= progress.total) return "All picks are in for now. Thank you! The Run tab shows what happens next.";
-  return "Waiting for the next question…";
-}
-
-function render(next) {
-  const { question, progress } = next;
-  const isNew = !view || question?.ticket !== view.question?.ticket;
-  view = next;
-  part("instruction").textContent = view.instruction;
-  if (part("system-text").textContent !== view.system) part("system-text").textContent = view.system;
-  part("system").hidden = !view.system;
+function render(view) {
+  const isNew = !desk.view || view.question?.ticket !== desk.view.question?.ticket;
+  [desk.view, drawnAt] = [view, performance.now()];
+  draw(part("screen"), view.html);
   if (document.activeElement !== part("name")) part("name").value = view.name;
-  part("name").disabled = view.signed_in;
-  part("sign-out").hidden = !view.signed_in;
-  part("bar").value = progress ? progress.picks / progress.total : 0;
-  part("count").textContent = progress ? describeProgress(progress) : "";
-  part("waiting").textContent = describeWait(view);
-  part("waiting").hidden = Boolean(question);
-  part("question").hidden = !question;
-  for (const id of ["write", "skip", "all-bad", "flag"]) part(id).disabled = !question;
+  part("who").hidden = view.signed_in;
+  for (const id of ["write", "skip", "all-bad", "flag"]) part(id).disabled = !view.question;
   part("write").hidden = view.comparing;
   part("undo").disabled = !view.undo;
-  if (isNew) resetEditor(view);
-  if (question && isNew) {
-    part("question").dataset.ticket = question.ticket;
-    part("prompt").textContent = question.prompt;
-    part("cards").replaceChildren(...question.cards.map(makeCard));
-    part("prompt").scrollTop = part("prompt").scrollHeight; // the replies follow on from its end
-    if (part("prompt").getBoundingClientRect().top < 0) part("prompt").scrollIntoView();
-  }
+  if (!isNew) return;
+  resetEditor(view);
+  part("flagging").close("");
+  if (view.question) settle();
+}
+
+async function settle() {
+  const mine = (shownAt = performance.now());
+  part("screen").ariaBusy = "true";
+  if (part("prompt").getBoundingClientRect().top < 0) part("prompt").scrollIntoView();
+  await pause(UNREAD_MS);
+  if (shownAt === mine) part("screen").ariaBusy = null;
+}
+
+// A question on screen is never swapped unasked, or a key would land on text that nobody read. It only goes.
+function withdraw({ detail: { task, askedAt } }) {
+  const isOver = desk.view?.question && task !== desk.view.task && askedAt > drawnAt;
+  if (isOver && !isWriting() && !desk.sending) render({ ...desk.view, question: null, undo: null, html: "" });
 }
 
 const BUTTONS = { write, skip: () => answer("skip"), "all-bad": () => answer("all_bad"), undo, flag };
 const KEYS = { w: write, s: BUTTONS.skip, a: BUTTONS["all-bad"], u: undo, f: flag };
-for (const [id, action] of Object.entries(BUTTONS)) onSingleClick(part(id), action);
 
-document.addEventListener("keydown", (event) => {
-  const isTyping = event.target.closest("input, textarea, select, [contenteditable]");
-  const isElsewhere = !part("desk").offsetParent || part("flagging").open;
+function onKey(event) {
+  const isTyping = event.target.closest("input, textarea, select");
+  const isElsewhere = !isOnScreen(part("desk")) || part("flagging").open;
   if (isWriting() && !isElsewhere) return onEditorKey(event);
   if (isTyping || isElsewhere || event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.repeat) return void (event.key === "Enter" && event.preventDefault());
-  // By the key's place too: on some layouts the digits need Shift.
-  const card = Number(/^Digit(\d)$/.exec(event.code)?.[1] ?? event.key) - 1;
-  const action = view?.question?.cards[card] === undefined ? KEYS[event.key.toLowerCase()] : () => answer("pick", { card });
+  // By the key's place too: on some layouts the digits need Shift, and on others no letter is Latin.
+  const place = /^(?:Digit|Key)(.)$/.exec(event.code)?.[1] ?? "";
+  const key = (/^[a-z\d]$/i.test(event.key) || !place ? event.key : place).toLowerCase();
+  const card = Number(key) - 1;
+  const action = desk.view?.question?.cards[card] === undefined ? KEYS[key] : () => answer("pick", { card });
   if (!action) return;
   event.preventDefault();
   action();
-});
+}
 
-part("flagging").addEventListener("close", ({ target: { returnValue: choice } }) => {
-  if (choice) answer("flag", { note: part("note").value, halt: choice === "halt" });
-});
-part("name").addEventListener("change", ({ target }) => {
+function rename({ target }) {
+  const url = new URL(location.href);
+  url.searchParams.delete("name"); // which would win at the next refresh
+  history.replaceState(null, "", url);
   target.blur();
-  history.replaceState(null, "", location.pathname); // a ?name= would win at the next refresh
-  send("name", { name: target.value }, "");
-});
+  send("name", { name: target.value, ticket: desk.view.question?.ticket ?? "" }, "");
+}
 
-// A question on screen is never replaced unasked: a key press would land on text that nobody read.
-(async () => {
-  while (element.isConnected) {
-    if (!view?.question && !busy) await exchange("screen");
-    await pause();
+export async function mount() {
+  if (!(await isRun)) return;
+  mountEditor();
+  desk.addEventListener("view", ({ detail }) => render(detail));
+  addEventListener("task", withdraw);
+  document.addEventListener("keydown", onKey);
+  onSingleClick(part("screen"), ".card", (card) => answer("pick", { card: Number(card.dataset.card) }));
+  onSingleClick(part("actions"), "button", (button) => BUTTONS[button.id]());
+  part("name").addEventListener("change", rename);
+  part("flagging").addEventListener("close", ({ target: { returnValue: choice } }) => {
+    if (choice) answer("flag", { note: part("note").value, halt: choice === "halt" });
+  });
+  while (true) {
+    if (!desk.view?.question && !desk.sending && isOnScreen(part("desk"))) await refresh().catch(() => {});
+    await pause(POLL_MS);
   }
-})();
+}

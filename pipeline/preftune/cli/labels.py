@@ -9,7 +9,7 @@ from preftune.cli.options import Folder, say_next
 from preftune.console import printable, say, warn
 from preftune.labels.formats.ballot import Columns
 lazy from preftune.run.opening import Run
-lazy from preftune.runner.picks import export_picks, import_picks
+lazy from preftune.runner.picks import export_picks, export_questions, import_picks
 
 app = typer.Typer()
 Names = list[str] | None
@@ -53,9 +53,13 @@ def export(
     file: Annotated[Path, typer.Argument(help="A .jsonl, .parquet or .csv file.")],
     pairs: Annotated[bool, typer.Option("--pairs", help="Chosen and rejected pairs, for TRL.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Also the answers that are not in use.")] = False,
+    questions: Annotated[bool, typer.Option("--questions", help="The unanswered questions instead.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is no export.")] = False,
 ) -> None:
     """Write the picks, all-bad answers and examples that are in use to a file."""
+    if questions:
+        say(f"Wrote {export_questions(Run(folder), file, force)} unanswered questions to {file}")
+        return
     done = export_picks(Run(folder), file, pairs, everything, force)
     others = done.rejections, done.examples
     say(f"Wrote {f'{done.rows} pairs' if pairs else _describe(done.rows - sum(others), *others)} to {file}")

@@ -1,4 +1,4 @@
-"""`preftune run`, `init`, `status`, and a command for each stage."""
+"""`preftune run`, `app`, `init`, `status`, and a command for each stage."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,8 @@ from preftune.console import printable, say
 from preftune.run.recipes import parse_overrides, recipe_names
 lazy from preftune.report.summary import describe_other_instructions, describe_status
 lazy from preftune.run.opening import Run
-lazy from preftune.runner.commands import run_all, run_stage, serve
+lazy from preftune.runner.app.hosting import host_folder, host_labeling, host_run
+lazy from preftune.runner.commands import run_all, run_stage
 
 app = typer.Typer()
 
@@ -27,9 +28,20 @@ Overrides = Annotated[
 @app.command()
 def run(config: ConfigName, folder: NewFolder, overrides: Overrides = None) -> None:
     """Run every stage that is out of date. On the same folder again, resume."""
-    run_all(this := Run.create(config, folder, parse_overrides(overrides or [])))
+    this = Run.create(config, folder, parse_overrides(overrides or []))
+    (host_run if this.config.labeler.kind == "human" and this.status().next else run_all)(this)
     say(f"Report: {folder / 'report.html'}", "bold")
     say_next(this)  # picks that came in during training leave work to do
+
+
+@app.command("app")
+def open_app(
+    folder: Annotated[Path, typer.Argument(help="A folder of runs, or one run.")] = Path("runs"),
+    port: Port = None,
+    overrides: Overrides = None,
+) -> None:
+    """Do the whole job in the browser: start a run or open one. --set applies to the app and new runs."""
+    host_folder(folder, parse_overrides(overrides or []), port)
 
 
 @app.command()
@@ -53,7 +65,7 @@ def sample(folder: Folder) -> None:
 def label(folder: Folder, port: Port = None) -> None:
     """Pick the best candidates. For people, this serves the app until Ctrl-C."""
     if (this := Run(folder)).config.labeler.kind == "human":
-        serve(this, port)
+        host_labeling(this, port)
     else:
         run_stage(this, "label")
     say_next(this)

@@ -15,7 +15,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from preftune.data.conversations import as_text
+from preftune.errors import PreftuneError
 from preftune.labels.records import tidy_reply
 from preftune.labels.store import KNOWN, PEOPLE, Selection, Store
 
@@ -24,6 +24,7 @@ PACE_PICKS = 50
 LONGEST_PAUSE = 120  # seconds; a longer gap between picks is a break
 MAX_REPLY = 10_000  # characters
 
+_STANDS = "ticket = ?1 AND outcome NOT NULL AND undone_at IS NULL"
 # Picks and live holds both use up a question's places.
 _HAS_ROOM = """q.verdicts < q.wanted AND q.verdicts + (
     SELECT count(*) FROM answers AS held INDEXED BY one_answer_each
@@ -33,9 +34,14 @@ _IS_NEW = """q.id NOT IN flagged AND NOT EXISTS (
     SELECT 1 FROM answers INDEXED BY one_answer_each
     WHERE question = q.id AND labeler = :labeler AND undone_at IS NULL
 )"""
+# By its prompt, since an edit to their file gives every known question a new row.
+_IS_UNKNOWN = f"""q.prompt NOT IN (
+    SELECT prompt FROM answers JOIN questions ON questions.id = question
+    WHERE labeler = :labeler AND pool = '{KNOWN}' AND undone_at IS NULL AND answered_at NOT NULL
+)"""
 
 
-class BadAnswer(ValueError):
+class BadAnswer(PreftuneError):
     """An answer that fits no question that was handed out, or a reply that cannot be stored."""
 
 
@@ -49,6 +55,14 @@ class Task(NamedTuple):
     is_mixed: bool = False  # whether picks made under other instructions count
 
     @property
+    def is_comparison(self) -> bool:
+        return self.pool != PEOPLE
+
+    @property
+    def pools(self) -> tuple[str, ...]:
+        return (self.pool,) if self.is_comparison else (PEOPLE, KNOWN)
+
+    @property
     def counted(self) -> Selection:
         return Selection(self.pool, instruction=None if self.is_mixed else self.instruction)
 
@@ -60,17 +74,20 @@ class Showing(NamedTuple):
     prompt: str
     cards: list[str]
     cut: list[bool]  # whether each card hit the token limit
+    text_key: str | None  # of the prompt before it was trimmed
 
 
 class Progress(NamedTuple):
-    picks: int  # with the answers of "all bad" that count
+    picks: int  # with the answers of "all bad", and never above the total
     total: int
     seconds_left: float | None
 
 
 class _Issued(NamedTuple):
     pool: str
+    labeler: str
     prompt: str
+    text_key: str | None
     candidates: list[str]
     cut: list[int]
     order: list[int]  # the candidate on each card
@@ -79,7 +96,7 @@ class _Issued(NamedTuple):
 @dataclass
 class Desk:
     store: Store
-    task: Task | None = None
+    task: Task | None = None  # None once its answers are being used
     hold_seconds: float = 600  # how long an unanswered question stays with the person who has it
     known_origin: str | None = None
     known_share: float = 0.05
@@ -87,26 +104,47 @@ class Desk:
 
     def question_for(self, labeler: str) -> Showing | None:
         """The person's pending question, or else a new one. None when there is nothing to ask now."""
-        task, now = self.task, self.clock()
-        if task is None or self.store.halt_reason():
-            return None
-        terms = task._asdict() | {
-            "labeler": labeler,
-            "stale": now - self.hold_seconds,
-            "known": self.known_origin if task.pool == PEOPLE else None,
-        }
         with self.store.transaction():
-            ticket = self._pending(terms, now) or self._hand_out(task, labeler, terms)
+            if (task := self.task) is None:
+                return None
+            now, is_halted = self.clock(), bool(self.store.halt_reason())
+            terms = task._asdict() | {
+                "labeler": labeler,
+                "stale": now - self.hold_seconds,
+                "known": None if task.is_comparison else self.known_origin,
+                "comparing": task.is_comparison,
+                "halted": is_halted,
+            }
+            ticket = self._pending(terms, now) or (not is_halted and self._hand_out(task, labeler, terms))
             self.store.rows(
                 "UPDATE answers SET instruction = ?1 WHERE ticket = ?2 AND instruction IS NOT ?1",
                 [task.instruction, ticket],
             )
-        return self._showing(ticket) if ticket else None
+        return self.showing(ticket) if ticket else None
+
+    def showing(self, ticket: str) -> Showing:
+        _, _, prompt, key, candidates, cut, order = self._issued(ticket)
+        cards = [candidates[index] for index in order]
+        return Showing(ticket, prompt, cards, [index in cut for index in order], key)
+
+    def require_holder(self, ticket: str, labeler: str) -> None:
+        """A tab may have been open since before someone else signed in."""
+        if (holder := self._issued(ticket).labeler) != labeler:
+            raise BadAnswer(f"that question was for {holder}, and you are now {labeler}")
+
+    def hand_over(self, ticket: str, labeler: str, successor: str) -> None:
+        """The question on screen stays when its person takes a name, unless that name has answered it."""
+        self.store.rows(
+            "UPDATE OR IGNORE answers SET labeler = ? WHERE ticket = ? AND labeler = ? AND outcome IS NULL",
+            [successor, ticket, labeler],
+        )
 
     def answer(self, ticket: str, outcome: Outcome, card: int | None = None, note: str = "") -> bool:
         """False if the ticket was answered before: the first answer stands, even after it is undone."""
         with self.store.transaction():
-            order = self._issued(ticket).order
+            pool, *_, order = self._issued(ticket)
+            if pool not in (PEOPLE, KNOWN) and not self._is_open(pool) and not self._is_answered(ticket):
+                raise BadAnswer("the comparisons were already complete")
             if outcome == "pick" and card not in range(len(order)):
                 raise BadAnswer(f"a pick needs a card from 0 to {len(order) - 1}")
             best = order[card] if outcome == "pick" and card is not None else None
@@ -134,22 +172,32 @@ class Desk:
         return self.store.value("SELECT draft FROM answers WHERE ticket = ?", [ticket]) or ""
 
     def undo(self, ticket: str) -> None:
-        """Set an answer aside, and show its question again in the same order under a new ticket."""
+        """Set an answer aside, so that its question comes back. Refused if that could not be shown."""
         with self.store.transaction():
-            undone = self.store.rows(
-                "UPDATE answers SET undone_at = ? WHERE ticket = ? AND outcome NOT NULL AND undone_at IS NULL"
-                " RETURNING question, pool, labeler, shown_order, coalesce(written, '')",
-                [self.clock(), ticket],
-            )
-            for row in undone:
-                self._issue(*row)
+            if not self._is_open(self._issued(ticket).pool):
+                raise BadAnswer("it is too late to undo that: these answers are complete")
+            if self.store.value(f"SELECT 1 FROM answers WHERE {_STANDS}", [ticket]):
+                self.reopen(ticket)
+
+    def reopen(self, ticket: str) -> str:
+        """Inside a transaction. Returns the ticket of a new showing, with the cards in the same order."""
+        undone = self.store.rows(
+            f"UPDATE answers SET undone_at = ?2 WHERE {_STANDS}"
+            " RETURNING question, pool, labeler, shown_order, coalesce(written, '')",
+            [ticket, self.clock()],
+        )
+        if not undone:
+            raise BadAnswer("that answer has been changed since")
+        if self.store.value("SELECT 1 FROM flagged WHERE question = ?", [undone[0][0]]):
+            raise BadAnswer("someone has flagged that question")
+        return self._issue(*undone[0])
 
     def last_ticket(self, labeler: str) -> str | None:
         """Of the person's latest answer in the current task."""
-        pools = [self.task.pool] if self.task else []
+        pools = task.pools if (task := self.task) else ()
         latest = [
             row
-            for pool in pools + [KNOWN] * (PEOPLE in pools)
+            for pool in pools
             for row in self.store.rows(
                 "SELECT answered_at, ticket FROM answers WHERE labeler = ? AND pool = ?"
                 " AND undone_at IS NULL AND answered_at NOT NULL ORDER BY answered_at DESC LIMIT 1",
@@ -162,33 +210,46 @@ class Desk:
         """The time left follows the whole team's recent pace."""
         if (task := self.task) is None:
             return None
-        picks = self.store.count_answers(task.counted)
+        picks = min(self.store.count_answers(task.counted), task.total)
         times = self.store.rows(
             "SELECT answered_at FROM answers INDEXED BY by_time"
-            f" WHERE pool = ? AND (outcome = 'pick' OR outcome = 'all_bad' AND pool = '{PEOPLE}')"
-            " ORDER BY answered_at DESC LIMIT ?",
+            " WHERE pool = ? AND outcome IN ('pick', 'all_bad') ORDER BY answered_at DESC LIMIT ?",
             [task.pool, PACE_PICKS],
         )
         gaps = [gap for (later,), (earlier,) in pairwise(times) if (gap := later - earlier) < LONGEST_PAUSE]
-        return Progress(picks, task.total, fmean(gaps) * max(0, task.total - picks) if gaps else None)
+        return Progress(picks, task.total, fmean(gaps) * (task.total - picks) if gaps else None)
 
-    def is_in_use(self, seconds: float) -> bool:
-        """Whether anyone has yet to answer a question that they were shown in the last `seconds`."""
-        sql = "SELECT 1 FROM answers WHERE pool = ? AND answered_at IS NULL AND shown_at > ? LIMIT 1"
-        return bool(self.task and self.store.value(sql, [self.task.pool, self.clock() - seconds]))
+    def close_if_complete(self, reading_seconds: float, undo_seconds: float) -> bool:
+        """Once the answers are in, and people have had these times to finish reading and to undo."""
+        with self.store.transaction():  # so that no undo falls between the count and the close
+            task, now = self.task, self.clock()
+            sql = "SELECT 1 FROM answers WHERE pool = ?1 AND answered_at"
+            if task and not (
+                self.store.count_answers(task.counted) < task.total
+                or self.store.value(f"{sql} IS NULL AND shown_at > ?2", [task.pool, now - reading_seconds])
+                or self.store.value(f"{sql} > ?2", [task.pool, now - undo_seconds])
+            ):
+                self.task = None
+            return self.task is None
+
+    def _is_open(self, pool: str) -> bool:
+        return bool((task := self.task) and pool in task.pools)
+
+    def _is_answered(self, ticket: str) -> bool:
+        return bool(self.store.value("SELECT outcome FROM answers WHERE ticket = ?", [ticket]))
 
     def _pending(self, terms: dict[str, object], now: float) -> str | None:
         """A lapsed hold is renewed, unless others have taken the question and no text would be lost.
 
-        An undone question comes back even if the task has moved on to another origin.
+        An undone question comes back even during a halt, or if the task has moved on to another origin.
         """
         ticket = self.store.value(
             "SELECT ticket FROM answers AS a INDEXED BY by_labeler JOIN questions AS q ON q.id = a.question"
-            f" WHERE labeler = :labeler AND pool IN (:pool, '{KNOWN}') AND answered_at IS NULL"
-            " AND undone_at IS NULL AND q.id NOT IN flagged"
-            " AND (q.origin IN (:origin, :known) OR pool = :pool AND draft NOT NULL)"
+            f" WHERE labeler = :labeler AND pool IN (:pool, iif(:comparing, '', '{KNOWN}'))"
+            " AND answered_at IS NULL AND undone_at IS NULL AND q.id NOT IN flagged"
+            " AND (q.origin IN (:origin, :known) AND NOT :halted OR draft NOT NULL)"
             f" AND (shown_at > :stale OR q.purpose = 'known' OR draft != '' OR {_HAS_ROOM})"
-            " ORDER BY a.id DESC LIMIT 1",
+            " ORDER BY draft IS NULL, a.id DESC LIMIT 1",
             terms,
         )
         self.store.rows(
@@ -202,7 +263,7 @@ class Desk:
             return None
         offers = [(task.pool, f"q.origin = :origin AND {_HAS_ROOM}")]
         if terms["known"] and self._known_is_due(labeler):
-            offers.insert(0, (KNOWN, "q.origin = :known"))
+            offers.insert(0, (KNOWN, f"q.origin = :known AND {_IS_UNKNOWN}"))
         for pool, condition in offers:
             sql = f"SELECT id, candidates FROM questions AS q WHERE {condition} AND {_IS_NEW}"
             for question, texts in self.store.rows(f"{sql} ORDER BY id LIMIT 1", terms):
@@ -228,14 +289,14 @@ class Desk:
 
     def _issued(self, ticket: str) -> _Issued:
         rows = self.store.rows(
-            "SELECT pool, prompt, candidates, cut, shown_order"
+            "SELECT pool, labeler, prompt, text_key, candidates, cut, shown_order"
             " FROM answers JOIN questions ON questions.id = question WHERE ticket = ?",
             [ticket],
         )
         if not rows:
             raise BadAnswer("this question is not from this run")
-        pool, prompt, *lists = rows[0]
-        return _Issued(pool, prompt, *map(json.loads, lists))
+        pool, labeler, prompt, key, *lists = rows[0]
+        return _Issued(pool, labeler, prompt, key, *map(json.loads, lists))
 
     def _record(
         self,
@@ -252,8 +313,3 @@ class Desk:
                 [outcome, best, note, written, self.clock(), ticket],
             )
         )
-
-    def _showing(self, ticket: str) -> Showing:
-        _, prompt, candidates, cut, order = self._issued(ticket)
-        cards = [candidates[index] for index in order]
-        return Showing(ticket, as_text(prompt), cards, [index in cut for index in order])

@@ -8,8 +8,14 @@ from typing import Any
 
 from preftune.data.conversations import as_messages, unpack
 from preftune.errors import PreftuneError
-from preftune.labels.formats.spreadsheet import FORMAT_COLUMN, FORMAT_WITH_EXTRAS, PLAIN_FORMAT, guard
-from preftune.labels.records import Answer, Pick, Rejection
+from preftune.labels.formats.spreadsheet import (
+    FORMAT_COLUMN,
+    FORMAT_WITH_EXTRAS,
+    PLAIN_FORMAT,
+    guard,
+    transcript,
+)
+from preftune.labels.records import Answer, Pick, Question, Rejection
 
 Rows = list[dict[str, Any]]
 # Columns that a file has only if some row needs them, and what the other rows then hold.
@@ -17,7 +23,7 @@ EXTRAS: dict[str, Any] = {"written": False, "cut": [], "all_bad": False, "reply"
 
 
 def write_picks(
-    answers: Sequence[Answer], path: Path, kind: str, pairs: bool = False, chat: bool = False
+    answers: Sequence[Answer | Question], path: Path, kind: str, pairs: bool = False, chat: bool = False
 ) -> int:
     """`kind` is a suffix. Returns the count of rows. With `chat`, pairs are conversational, for TRL."""
     writers: dict[str, Callable[[Rows, Path], None]] = {".jsonl": _jsonl, ".parquet": _parquet, ".csv": _csv}
@@ -38,14 +44,14 @@ def _exact_messages(prompt: str) -> list[dict[str, str]]:
     return unpack(prompt) or [{"role": "user", "content": prompt}]
 
 
-def _whole(answers: Sequence[Answer]) -> Rows:
+def _whole(answers: Sequence[Answer | Question]) -> Rows:
     rows = list(map(_row, answers))
     blank: dict[str, Any] = {"prompt": "", "candidates": [], "best": None}
     blank |= {name: value for name, value in EXTRAS.items() if any(row.get(name) for row in rows)}
     return [{name: row.get(name, value) for name, value in blank.items()} for row in rows]
 
 
-def _row(answer: Answer) -> dict[str, Any]:
+def _row(answer: Answer | Question) -> dict[str, Any]:
     return answer._asdict() | {"all_bad": isinstance(answer, Rejection)}
 
 
@@ -75,6 +81,10 @@ def _csv(rows: Rows, path: Path) -> None:
     names = [f"candidate_{index}" for index in range(width)]
     first = rows[0] if rows else {}
     extras = [name for name in EXTRAS if name in first]
+    for row in rows:
+        if text := (turns := unpack(row["prompt"])) and transcript(turns):
+            row |= {"prompt": text, "conversation": True}
+    extras += ["conversation"] * any("conversation" in row for row in rows)
     header = [
         "prompt",
         *(["chosen", "rejected"] if "chosen" in first else [*names, "best"]),

@@ -76,7 +76,17 @@ def import_labels(
                 reading.corrected += 1
         reading.entries = [entry for entry, _ in added]
         _add(store, reading.entries, path.name)
+        _close_answered(store, {_stored(entry.answer).question for entry in reading.entries})
     return reading
+
+
+def _close_answered(store: Store, answered: set[str]) -> None:
+    """Questions that went out for labeling elsewhere are not asked again in the app."""
+    rows = store.rows("SELECT id, prompt, candidates FROM questions WHERE verdicts < wanted")
+    store.write_many(
+        "UPDATE questions SET wanted = wanted - 1 WHERE id = ? AND purpose = 'train'",
+        ([id] for id, prompt, texts in rows if _Stored(prompt, json.loads(texts)).question in answered),
+    )
 
 
 def _without_repeated_examples(reading: Reading) -> Iterator[Entry]:

@@ -1,5 +1,7 @@
 """How each person labels, and how well people agree."""
 
+__lazy_modules__ = ["krippendorff", "scipy.stats"]  # the first card should not wait for them
+
 import json
 from collections import Counter, defaultdict
 from statistics import fmean, median
@@ -12,19 +14,21 @@ from scipy.stats import binomtest
 from preftune.labels.store import KNOWN, PEOPLE, Store
 
 HABIT_SIGNIFICANCE = 0.001
+FEWEST_KNOWN = 3  # to judge a person by
 
 
 class Person(NamedTuple):
     name: str
-    picks: int
-    written: int  # of those picks
-    passed: int  # skipped, flagged or called all bad
+    kinds: Counter[str]  # each answer is of one: a `_Answer.kind`
     median_seconds: float
     card_shares: list[float]
     habit: int | None  # a card that they pick more often than chance explains
     known_right: int
-    known_asked: int
     excluded: bool
+
+    @property
+    def misses_known(self) -> bool:
+        return self.kinds["known"] >= max(FEWEST_KNOWN, 2 * self.known_right)
 
 
 class Agreement(NamedTuple):
@@ -35,6 +39,7 @@ class Agreement(NamedTuple):
 
 
 class Flag(NamedTuple):
+    question: int
     labeler: str
     note: str
     prompt: str
@@ -49,6 +54,14 @@ class _Answer(NamedTuple):
     cards: int
     is_marked: bool
     is_written: bool
+
+    @property
+    def kind(self) -> str:
+        if self.outcome in ("skip", "flag"):
+            return self.outcome
+        if self.pool not in (PEOPLE, KNOWN):
+            return "comparison"
+        return "written" if self.is_written else "known" if self.pool == KNOWN else self.outcome
 
 
 def people(store: Store) -> list[Person]:
@@ -86,17 +99,16 @@ def agreement(store: Store) -> Agreement | None:
 
 def flags(store: Store) -> list[Flag]:
     rows = store.rows(
-        "SELECT labeler, note, prompt, candidates FROM answers JOIN questions ON questions.id = question"
+        "SELECT question, labeler, note, prompt, candidates"
+        " FROM answers JOIN questions ON questions.id = question"
         " WHERE outcome = 'flag' AND undone_at IS NULL ORDER BY answered_at DESC"
     )
-    return [Flag(name, note or "", prompt, json.loads(texts)) for name, note, prompt, texts in rows]
+    return [Flag(id, name, note or "", prompt, json.loads(texts)) for id, name, note, prompt, texts in rows]
 
 
 def _person(name: str, answers: list[_Answer], excluded: bool) -> Person:
-    written = [answer for answer in answers if answer.is_written]
-    on_cards = [answer for answer in answers if not answer.is_written]
-    picks = [answer for answer in on_cards if answer.outcome == "pick"]
-    known = [answer for answer in on_cards if answer.pool == KNOWN and answer.outcome in ("pick", "all_bad")]
+    # A comparison has two cards, which would skew the shares.
+    picks = [answer for answer in answers if answer.kind in ("pick", "known") and answer.card is not None]
     cards = Counter(pick.card for pick in picks)
     width = max(answer.cards for answer in answers)
 
@@ -107,13 +119,10 @@ def _person(name: str, answers: list[_Answer], excluded: bool) -> Person:
 
     return Person(
         name,
-        picks=sum(pick.pool != KNOWN for pick in picks + written),
-        written=sum(reply.pool != KNOWN for reply in written),
-        passed=len(on_cards) - len(picks),
+        kinds=Counter(answer.kind for answer in answers),
         median_seconds=median(answer.seconds for answer in answers),
         card_shares=[cards[card] / max(1, len(picks)) for card in range(width)],
         habit=next((card for card, _ in cards.most_common() if card is not None and is_habit(card)), None),
-        known_right=sum(bool(answer.is_marked) for answer in known),
-        known_asked=len(known),
+        known_right=sum(bool(answer.is_marked) for answer in answers if answer.kind == "known"),
         excluded=excluded,
     )

@@ -86,11 +86,17 @@ class Store(Database):
         return dict(self.rows(sql, [IMPORTED]))
 
     def unanswered(self, origin: str, pool: str) -> dict[int, Question]:
+        return self._questions("id NOT IN (SELECT question FROM answers WHERE pool = ?3)", origin, -1, pool)
+
+    def open_questions(self, origin: str, limit: int = -1) -> dict[int, Question]:
+        """Those that still want a person's answer."""
+        return self._questions("verdicts < wanted", origin, limit)
+
+    def _questions(self, condition: str, origin: str, limit: int, *more: str) -> dict[int, Question]:
         rows = self.rows(
-            "SELECT id, position, prompt, candidates, cut FROM questions WHERE origin = ?"
-            " AND id NOT IN (SELECT question FROM answers WHERE pool = ?) AND id NOT IN flagged"
-            " ORDER BY position",
-            [origin, pool],
+            "SELECT id, position, prompt, candidates, cut FROM questions WHERE origin = ?1"
+            f" AND {condition} AND id NOT IN flagged ORDER BY position LIMIT ?2",
+            [origin, limit, *more],
         )
         return {
             id: Question(position, prompt, json.loads(texts), cut=json.loads(cut))
@@ -110,17 +116,20 @@ class Store(Database):
         return self._count(_selection(chosen), "usable")
 
     def count_answers(self, chosen: Selection | str) -> int:
-        """Picks, and "all bad" where it is trained on. In a comparison it says nothing."""
-        chosen = _selection(chosen)
-        if chosen.pool in (PEOPLE, IMPORTED):
-            return self._count(chosen, "usable", "usable_rejections")
-        return self.count_picks(chosen)
+        """Picks and "all bad"."""
+        return self._count(_selection(chosen), "usable", "usable_rejections")
 
     def picks(self, chosen: Selection | str) -> list[Pick]:
         return list(starmap(_pick, self._selected(_PICK, "usable", chosen)))
 
     def rejections(self, chosen: Selection | str) -> list[Rejection]:
         return list(starmap(_rejection, self._selected("prompt, candidates", "usable_rejections", chosen)))
+
+    def answers(self, chosen: Selection) -> list[Pick | Rejection]:
+        return [*self.picks(chosen), *self.rejections(chosen)]
+
+    def has_answers(self) -> bool:
+        return bool(self.value("SELECT 1 FROM answers WHERE outcome NOT NULL LIMIT 1"))
 
     def examples(self) -> list[Example]:
         return list(starmap(Example, self._selected("prompt, written", "usable", EXAMPLES)))
@@ -169,14 +178,21 @@ class Store(Database):
         self.rows(add if excluded else remove, [labeler])
 
     def halt(self, labeler: str, note: str) -> None:
+        """Every reason is kept, once."""
         reason = f"{labeler} ({' '.join(note.split())})" if note.strip() else labeler
-        self.rows("INSERT OR REPLACE INTO settings VALUES ('halt', ?)", [reason])
+        with self.transaction():
+            reasons = dict.fromkeys([*(self.recall("halt") or "").splitlines(), reason])
+            self.remember("halt", "\n".join(reasons))
 
     def unhalt(self) -> None:
         self.rows("DELETE FROM settings WHERE key = 'halt'")
 
     def halt_reason(self) -> str | None:
-        return self.value("SELECT value FROM settings WHERE key = 'halt'")
+        return (reasons := self.recall("halt")) and reasons.replace("\n", " and ")
+
+    def lift_flags(self, question: int) -> None:
+        sql = "UPDATE answers SET undone_at = ? WHERE question = ? AND outcome = 'flag' AND undone_at IS NULL"
+        self.rows(sql, [time.time(), question])
 
     def require_not_halted(self) -> None:
         if reason := self.halt_reason():
@@ -185,10 +201,16 @@ class Store(Database):
             )
 
     def note_export(self, digest: str) -> None:
-        self.rows("INSERT OR IGNORE INTO settings VALUES (?, '')", [f"export {digest}"])
+        self.remember(f"export {digest}", "")
 
     def has_exported(self, digest: str) -> bool:
-        return bool(self.value("SELECT 1 FROM settings WHERE key = ?", [f"export {digest}"]))
+        return self.recall(f"export {digest}") is not None
+
+    def remember(self, key: str, value: str) -> None:
+        self.rows("INSERT OR REPLACE INTO settings VALUES (?, ?)", [key, value])
+
+    def recall(self, key: str) -> str | None:
+        return self.value("SELECT value FROM settings WHERE key = ?", [key])
 
     def run_id(self) -> str:
         """Random, and fixed at first use."""

@@ -1,7 +1,9 @@
 """A team's files: who may sign in, and the questions with known answers."""
 
-import re
+import json
 import secrets
+import unicodedata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from preftune.data.files import read_text
@@ -11,15 +13,17 @@ from preftune.labels.formats.ballot import Columns
 from preftune.labels.reading import read_labels
 from preftune.labels.store import Question, Store
 
-NAME = re.compile(r"\w[\w .'@-]{0,39}")
+MAX_NAME = 40
+NAME_SIGNS = " .'@-_\u200c\u200d"  # the last two shape letters in Persian and Indic scripts
 NAME_RULE = "a name has up to 40 letters, digits, spaces or . ' @ - _, and starts with a letter or digit"
 MAX_CARDS = 9  # one key each
 
 
 def clean_name(name: str) -> str | None:
     """One person is one labeler, however they capitalise or space their name. None if it is no name."""
-    name = " ".join(name.split()).lower()
-    return name if NAME.fullmatch(name) else None
+    name = " ".join(unicodedata.normalize("NFC", name).split()).lower().replace("\u2019", "'")
+    is_spelled = all(unicodedata.category(sign)[0] in "LMN" or sign in NAME_SIGNS for sign in name)
+    return name if is_spelled and len(name) <= MAX_NAME and (name[:1].isalnum() or name[:1] == "_") else None
 
 
 def read_logins(path: Path) -> dict[str, str]:
@@ -61,4 +65,13 @@ def add_known_questions(store: Store, path: Path) -> str:
         questions.append(Question(position, prompt, candidates, marked=right, cut=label.pick.cut))
     origin = digest(questions)
     store.add_questions(origin, "known", questions)
+    store.write_many(  # a corrected file also corrects the marks of those who have answered
+        "UPDATE questions SET marked = ? WHERE id = ?",
+        _corrections(store, {(q.prompt, json.dumps(q.candidates)): q.marked for q in questions}),
+    )
     return origin
+
+
+def _corrections(store: Store, right: Mapping[tuple[str, str], Sequence[int]]) -> list[tuple[str, int]]:
+    rows = store.rows("SELECT id, prompt, candidates FROM questions WHERE purpose = 'known'")
+    return [(json.dumps(right[prompt, texts]), id) for id, prompt, texts in rows if (prompt, texts) in right]

@@ -1,12 +1,13 @@
 """Two models' replies to the same prompts, and a labeler's verdict on them."""
 
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from preftune.compute.seeding import prompts_at, seeded
 from preftune.config import Config
 from preftune.labels.scorers import Scorer, score_groups, win_shares
-from preftune.labels.store import Pick, Question, Store
+from preftune.labels.store import Pick, Question, Rejection, Store
 from preftune.lm.asking import can_be_shown, cut_off, first_questions
 from preftune.lm.sampling import Reply, Sampler
 from preftune.report.intervals import grouped_interval
@@ -59,9 +60,13 @@ class Contest(NamedTuple):
         return Side(first_draws, [[reply.text for reply in group] for group in final])
 
 
-def judged_by_people(picks: list[Pick]) -> Comparison:
-    """From their answers to the questions of `Contest.ask`."""
-    return _comparison([pick.marked_share for pick in picks], [pick.prompt for pick in picks], "people")
+def judged_by_people(answers: Sequence[Pick | Rejection]) -> Comparison:
+    """From their answers to the questions of `Contest.ask`. With none, nothing is known."""
+    if not answers:
+        return Comparison(win_rate=0.5, win_rate_ci=(0, 1), judge="nobody", judged=0)
+    wins = [answer.marked_share if isinstance(answer, Pick) else 0.5 for answer in answers]
+    all_bad = sum(isinstance(answer, Rejection) for answer in answers)
+    return _comparison(wins, [answer.prompt for answer in answers], "people").but(all_bad=all_bad)
 
 
 def _comparison(wins: list[float], prompts: list[str], judge: str) -> Comparison:

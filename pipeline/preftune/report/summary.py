@@ -51,7 +51,7 @@ def describe_comparison(first: str, second: str, result: Comparison) -> str:
     )
     return (
         f"{first} wins {result.win_rate:.0%} ({low:.0%} to {high:.0%}) against {second}, "
-        f"in {result.judged} comparisons by {result.judge}: {finding}"
+        f"in {result.judged} comparisons by {result.judge}{_both_bad(result)}: {finding}"
     )
 
 
@@ -64,8 +64,13 @@ def describe_curve(result: Validation) -> str:
 
 
 def describe_eval(result: Headline) -> str:
-    if result.win_rate_ci[0] > 0.5:
+    low, high = result.win_rate_ci
+    if result.is_unchanged:
+        return "tuning went wrong and was undone, so the model is the untuned one"
+    if low > 0.5:
         return f"The tuned model {_wins(result)}"
+    if high < 0.5:
+        return f"the tuned model is worse than the untuned one: it {_wins(result)}"
     return f"the tuned model is not clearly better than the untuned one: it {_wins(result)}"
 
 
@@ -132,5 +137,12 @@ def describe_versions(versions: Sequence[Version]) -> list[str]:
 
 
 def _wins(result: Headline) -> str:
+    if result.is_unchanged:
+        return "the same as the untuned model"
     (low, high), picks = result.win_rate_ci, " of picks among four" * result.best_of_four
-    return f"wins {result.win_rate:.0%}{picks} ({low:.0%} to {high:.0%}) at a KL of {result.kl:.1f} nats"
+    share = f"{result.win_rate:.0%}{picks} ({low:.0%} to {high:.0%})"
+    return f"wins {share} at a KL of {result.kl:.1f} nats{_both_bad(result)}"
+
+
+def _both_bad(result: Comparison) -> str:
+    return f", with both replies bad in {result.all_bad} of {result.judged}" * bool(result.all_bad)

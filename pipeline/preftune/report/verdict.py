@@ -1,10 +1,8 @@
 """How a report opens: whether it worked, how sure that is, and the next step that the evidence asks for."""
 
-from typing import NamedTuple
-
 from preftune.config import Config
 from preftune.report.summary import more_labels_help
-from preftune.results import Evaluation, RewardResult, TuningResult
+from preftune.results import Evaluation, RewardResult, TuningResult, Verdict
 
 ENOUGH_COMPLETE = 0.9
 ENOUGH_VARIETY = 0.8  # of the untuned model's
@@ -12,29 +10,37 @@ PROMISING = 0.55  # a win rate that more comparisons may well confirm
 NEARLY_ALWAYS = 0.9
 
 
-class Verdict(NamedTuple):
-    outcome: str
-    certainty: str
-    next_step: str
-
-
 def verdict(
     config: Config, is_chat: bool, reward: RewardResult | None, tuning: TuningResult, result: Evaluation
 ) -> Verdict:
+    if result.is_unchanged:
+        return Verdict(
+            outcome="It did not work. Tuning went wrong and was undone, so the model is the untuned one.",
+            certainty="There was nothing to compare.",
+            next_step=_next_step(config, reward, tuning, result),
+        )
     low, high = result.win_rate_ci
-    wins = f"The tuned model won {result.win_rate:.0%} of its comparisons with the untuned one."
     if low > 0.5:
         outcome, doubt = "It worked.", "so the gain is very unlikely to be luck"
     elif high < 0.5:
         outcome, doubt = "It made the model worse.", "so the loss is very unlikely to be luck"
     else:
         outcome, doubt = "It is not clear that it worked.", "so the difference could be luck"
+    facts = [f"The tuned model won {result.win_rate:.0%} of its comparisons with the untuned one."]
+    if result.all_bad:
+        facts.append(f"In {result.all_bad} of the {result.judged} both replies were bad, which is a tie.")
+    if not tuning.episodes:
+        facts.append("PPO went wrong and was undone, so it has learned from the warm start alone.")
     return Verdict(
-        f"{outcome} {wins}",
-        f"From {result.judged} comparisons, the true share is likely between {low:.0%} and {high:.0%}. "
-        f"No change would be 50%, {doubt}.",
-        _fault(config, is_chat, result) or _next_step(config, reward, tuning, result),
+        outcome=" ".join(["Neither model is good enough." if _is_mostly_bad(result) else outcome, *facts]),
+        certainty=f"From {result.judged} comparisons, the true share is likely between {low:.0%} and "
+        f"{high:.0%}. No change would be 50%, {doubt}.",
+        next_step=_fault(config, is_chat, result) or _next_step(config, reward, tuning, result),
     )
+
+
+def _is_mostly_bad(result: Evaluation) -> bool:
+    return 2 * result.all_bad > result.judged
 
 
 def _fault(config: Config, is_chat: bool, result: Evaluation) -> str | None:
@@ -44,6 +50,8 @@ def _fault(config: Config, is_chat: bool, result: Evaluation) -> str | None:
         return (
             f"Raise sampling.max_tokens: {1 - tuned.complete:.0%} of the replies were cut off at that limit."
         )
+    if _is_mostly_bad(result):
+        return "Raise labels.total and write replies where none is good, or start from a larger model."
     if tuned.diversity < ENOUGH_VARIETY * untuned.diversity:
         variety = tuned.diversity / untuned.diversity
         return (

@@ -1,18 +1,20 @@
 """A run's folder. Its files and their records change together, in one step that a kill cannot split."""
 
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import ValidationError
 
 from preftune.config import Config
 from preftune.console import warn
 from preftune.data.files import RUN_MARK, flush_to_disk, read_json, write_json
-from preftune.errors import PreftuneError
+from preftune.errors import PreftuneError, first_line
+from preftune.labels.brake import Brake
 from preftune.labels.store import Store
 from preftune.results import Phase, Result, Split
 from preftune.run.identity import Hasher
@@ -24,6 +26,7 @@ OUTPUTS = (
     *(STATE, CONFIG, PHASE, CHECKPOINT, "prompts.json", "metrics.jsonl", "eval.json", "report.html"),
     *("warm", "reward", "policy", "adapter", "versions", "trackers"),
 )
+LOCK_PATIENCE = 0.5  # seconds, since `is_locked` takes the lock for an instant
 EDITABLE = ("README.md", "generation_config.json")  # a user may change these in a model that we wrote
 
 
@@ -34,6 +37,11 @@ class RunFolder:
         self.folder = Path(folder)
         self.hasher = Hasher(self.folder / ".digests.json")
         self._store: Store | None = None
+        self.pause = threading.Event()
+
+    @property
+    def brake(self) -> Brake:
+        return Brake(self.store, self.pause)
 
     @property
     def store(self) -> Store:
@@ -61,6 +69,11 @@ class RunFolder:
         if phase != self.stored_phase:
             write_json(self.folder / PHASE, phase.model_dump())
 
+    def store_failure(self, error: Exception) -> None:
+        with suppress(OSError, PreftuneError):  # the disk may be what failed
+            if not self.store.halt_reason():
+                self.store_phase(Phase(name="failed", reason=first_line(error)))
+
     def read[R: Result](self, name: str, kind: type[R]) -> R:
         try:
             return kind.model_validate(read_json(self.folder / name))
@@ -78,9 +91,8 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """One process at a time. The system releases it when its process dies, and a thread may re-enter."""
-        lock = FileLock((self.folder / ".lock").resolve(), timeout=0, is_singleton=True)
         try:
-            lock.acquire()
+            (lock := self._lock).acquire(LOCK_PATIENCE)
         except Timeout:
             raise PreftuneError(f"another preftune process is already working on {self.folder}") from None
         try:
@@ -88,6 +100,18 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def is_locked(self) -> bool:
+        """By another process or thread."""
+        try:
+            with self._lock.acquire(0):
+                return False
+        except Timeout:
+            return True
+
+    @property
+    def _lock(self) -> BaseFileLock:
+        return FileLock((self.folder / ".lock").resolve(), is_singleton=True)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

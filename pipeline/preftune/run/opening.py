@@ -8,6 +8,7 @@ from preftune.config import flatten
 from preftune.console import say
 from preftune.data.files import RUN_MARK, read_json
 from preftune.errors import PreftuneError, explaining_storage
+from preftune.labels.desk import Desk
 from preftune.labels.functions import Function
 from preftune.report.summary import describe_change
 from preftune.results import Status, Version
@@ -24,6 +25,8 @@ UNNAMED = "a dict"
 
 
 class Run(RunFolder):
+    desk: Desk | None = None  # of an app that already serves this run
+
     def __init__(self, folder: str | Path) -> None:
         """Open an existing run. One that an earlier release made is upgraded first."""
         super().__init__(folder)
@@ -53,6 +56,13 @@ class Run(RunFolder):
             run._configure(config, recipes.from_python(overrides or {}))
         return run
 
+    def change(self, overrides: Mapping[str, Any]) -> None:
+        """Change some settings, and keep the rest."""
+        with explaining_storage(self.folder):
+            functions = self.functions
+            self._configure(self.folder / CONFIG, recipes.from_python(overrides))
+            self.functions |= functions
+
     def status(self) -> Status:
         """Where the run stands, which stages are out of date, and why."""
         with explaining_storage(self.folder):
@@ -81,7 +91,7 @@ class Run(RunFolder):
 
     def settle_phase(self) -> None:
         """Once nothing is working on the run."""
-        self.store_phase(due_phase(pending(Plan(self))))
+        self.store_phase(due_phase(plan := Plan(self), pending(plan)))
 
     def write_settings(self, settings: Settings, out: Path, state: State) -> State:
         """Into the scratch folder `out`. Says what changes, and returns the state to commit with it."""

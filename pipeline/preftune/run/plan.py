@@ -97,7 +97,7 @@ class Plan:
             case Upstream.TUNED:
                 return self.records.ppo and self.records.ppo.weights
             case Upstream.COMPARISONS:
-                return digest([p.key for p in self.comparisons]) if self.by_people else None
+                return digest([answer.key for answer in self.comparisons]) if self.by_people else None
 
     # Picks
 
@@ -200,8 +200,8 @@ class Plan:
         return self._task(name, name, self.config.eval.comparisons)
 
     @cached_property
-    def comparisons(self) -> list[Pick]:
-        return self.store.picks(self.comparing.counted)
+    def comparisons(self) -> list[Pick | Rejection]:
+        return self.store.answers(self.comparing.counted)
 
     def _task(self, origin: str, pool: str, total: int) -> Task:
         return Task(origin, pool, total, self.config.labeler.wording, self.config.labels.mix_instructions)

@@ -74,19 +74,24 @@ def questions_ready(plan: Plan) -> int:
     return plan.own_label_count() + len(plan.store.unanswered(plan.origin, plan.pool))
 
 
-def due_phase(stages: dict[Stage, str]) -> Phase:
+def phase_of(plan: Plan, name: PhaseName) -> Phase:
+    done, rounds = _rounds(plan)
+    return Phase(name=name, round=min(done + 1, rounds), rounds=rounds)
+
+
+def due_phase(plan: Plan, stages: dict[Stage, str]) -> Phase:
     """Of a run that nothing is working on, given its `pending` stages."""
-    return Phase(name=next((PHASES[stage] for stage in COMMANDS if stage in stages), "finished"))
+    return phase_of(plan, next((PHASES[stage] for stage in COMMANDS if stage in stages), "finished"))
 
 
 def status(plan: Plan) -> Status:
     config, store, done, stages = plan.config, plan.store, plan.progress, pending(plan)
     halt, stored, imported = store.halt_reason(), plan.run.stored_phase, store.count_answers(IMPORTED)
     # A stored phase cannot know of a file that was edited since, so only the records can say "finished".
-    phase = stored if stored and stages and stored.name != "finished" else due_phase(stages)
+    phase = stored if stored and stages and stored.name != "finished" else due_phase(plan, stages)
     command = "unhalt" if halt else next((stage for stage in COMMANDS if stage in stages), None)
     skipped = () if config.reward.is_learned else COMMANDS[:3]
-    rounds = schedule(config, done.course.extra if done else 0)
+    rounds_done, rounds = _rounds(plan)
     reward, evaluation = plan.records.reward, plan.records.eval
     return Status(
         phase=Phase(name="halted", reason=halt) if halt else phase,
@@ -98,8 +103,8 @@ def status(plan: Plan) -> Status:
         labeler=config.labeler.kind,
         other_instructions=other_instructions(plan),
         mixes_instructions=config.labels.mix_instructions,
-        rounds_done=sum(each.end <= done.course.end for each in rounds) if done else 0,
-        rounds=len(rounds),
+        rounds_done=rounds_done,
+        rounds=rounds,
         version=plan.records.ppo.version if plan.records.ppo else None,
         halted=halt,
         problems=done.result.problems if done else [],
@@ -113,6 +118,13 @@ def other_instructions(plan: Plan) -> int:
     """How many of people's picks were made under another instruction than today's."""
     same = Selection(PEOPLE, instruction=plan.config.labeler.wording)
     return plan.store.count_picks(PEOPLE) - plan.store.count_picks(same) if plan.by_people else 0
+
+
+def _rounds(plan: Plan) -> tuple[int, int]:
+    """How many are done, and how many there are."""
+    end, extra = (plan.progress.course.end, plan.progress.course.extra) if plan.progress else (0, 0)
+    rounds = schedule(plan.config, extra)
+    return sum(each.end <= end for each in rounds), len(rounds)
 
 
 def _has_questions(plan: Plan) -> bool:

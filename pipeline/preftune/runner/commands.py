@@ -53,10 +53,9 @@ def run_stage(run: Run, stage: str, port: int | None = None) -> None:
         getattr(runner, stage)()
 
 
-def serve(run: Run, port: int | None = None) -> None:
-    """Keeps the app open for people until Ctrl-C. Other stages can run meanwhile."""
-    runner, plan = Runner(run, port), Plan(run)
-    # Without the lock if all is ready, since another process may be training.
+def collect_answers(run: Run) -> None:
+    """From people, without holding the run: other stages can run meanwhile."""
+    runner, plan = Runner(run), Plan(run)
     is_ready = not outdated(plan, "prompts") and not outdated(plan, "warm_start")
     if not (
         is_ready
@@ -64,12 +63,15 @@ def serve(run: Run, port: int | None = None) -> None:
     ):
         with runner.working():
             _prepare_for(runner, "label")
-
-    def learn() -> None:
-        with runner.working():
-            runner.warm_start()
-
-    runner.people.serve_until_interrupted(runner.people_task, learn)
+    while (plan := Plan(run)).own_label_count() < plan.own_labels_due:
+        if not run.is_locked():
+            run.settle_phase()
+        runner.people.collect(*runner.people_task(plan), plan.pause)
+        if plan.pause:
+            with runner.working():
+                runner.warm_start()
+    run.settle_phase()
+    say("All the answers that are due are in.")
 
 
 def finish(run: Run) -> Version:

@@ -46,7 +46,7 @@ def compare(run: Run, first: Name, second: Name, port: int | None = None) -> Com
             result = contest.judged_by(runner.judge, *(side.texts for side in contest.draw()))
         else:
             runner.collect_comparisons(contest, task)
-            result = judged_by_people(run.store.picks(task.counted))
+            result = judged_by_people(run.store.answers(task.counted))
     if ordered == given:
         return result
     low, high = result.win_rate_ci

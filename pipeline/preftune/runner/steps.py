@@ -1,13 +1,14 @@
 """The runner: it sees whether a stage is due, hands it its inputs, and stores its result."""
 
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
 
 from preftune.compute.device import placement
-from preftune.console import say, warn
+from preftune.console import listening, say, warn
 from preftune.data.files import write_json
-from preftune.errors import PreftuneError, explaining_storage, first_line
+from preftune.errors import PreftuneError, explaining_storage
 from preftune.labels.callables import callable_digest
 from preftune.labels.desk import Task
 from preftune.labels.scorers import Scorer
@@ -17,7 +18,7 @@ from preftune.lm.framing import Framer
 from preftune.lm.sampling import Sampler
 from preftune.report.summary import describe_eval
 from preftune.report.verdict import verdict
-from preftune.results import Phase, Sources
+from preftune.results import Sources, Step
 from preftune.reward.classifier import load_scorer
 from preftune.reward.lessons import informative
 from preftune.run.needs import Stage, Upstream
@@ -26,7 +27,7 @@ from preftune.run.paths import FUNCTION_KEYS
 from preftune.run.plan import Plan
 from preftune.run.rounds import withdrawals
 from preftune.run.state import Record, RewardRecord, SplitDigests
-from preftune.run.status import ANSWERS, PHASES, outdated, pending, questions_ready, require_prompts
+from preftune.run.status import ANSWERS, PHASES, outdated, pending, phase_of, questions_ready, require_prompts
 from preftune.runner import models
 from preftune.runner.foresight import check_ahead
 from preftune.runner.keeping import add_evaluation
@@ -38,6 +39,8 @@ from preftune.stages.label import label
 from preftune.stages.prompts import split_prompts
 from preftune.stages.reward import Job, fit_reward
 from preftune.stages.sample import Asker, sample
+
+STEP_SECONDS = 1  # between two writes of a stage's progress
 
 
 class Runner:
@@ -89,7 +92,7 @@ class Runner:
     def prepare(self) -> dict[Stage, str]:
         """The quick steps that decide what else is due. Returns that, with the reasons."""
         self.prompts()
-        with self._stage("ppo"):
+        with self._stage("prompts"):
             set_aside_unfinished(self.run)
             take_up_version(self.run)
         return pending(Plan(self.run))
@@ -110,7 +113,7 @@ class Runner:
         plan = Plan(self.run)
         if questions_ready(plan) < (wanted := plan.pause or plan.own_labels_due):
             with self._stage("sample"):
-                sample(self._asker(plan), partial(questions_ready, plan), wanted)
+                sample(self.asker(plan), partial(questions_ready, plan), wanted)
 
     def label(self) -> None:
         """People's questions are sampled while they answer, and the warm start learns on the way."""
@@ -130,7 +133,7 @@ class Runner:
                 self.warm_start()
 
     def people_task(self, plan: Plan) -> tuple[Task, Callable[[int], None]]:
-        return plan.labeling, self._asker(plan).ask
+        return plan.labeling, self.asker(plan).ask
 
     def reward(self) -> None:
         """Uses the picks that are in, so it can run while people are still labeling."""
@@ -141,7 +144,7 @@ class Runner:
             raise PreftuneError('every answer was "all bad": raise labels.total, and write some replies')
         if not plan.picks:
             raise PreftuneError(f"there are no labels yet: run `preftune label {run.folder}`")
-        run.store.require_not_halted()
+        run.brake.check()
         with self._stage("reward"), run.scratch() as out:
             config, split, inputs = run.config, run.prompts, plan.inputs("reward")
             framed = Framer(config, split)
@@ -154,8 +157,7 @@ class Runner:
                 framed(plan.imported_rejections, plan.own_rejections),
                 framed.examples(plan.examples),
             )
-            may_go_on = run.store.require_not_halted
-            result = fit_reward(job, _sources(plan), out / "reward", run.folder / "reward", may_go_on)
+            result = fit_reward(job, _sources(plan), out / "reward", run.folder / "reward", run.brake.check)
             record = RewardRecord(inputs=inputs, files=run.hasher.tree(out), result=result, basis=plan.basis)
             self._commit(plan, reward=record)
 
@@ -174,7 +176,7 @@ class Runner:
                 raise PreftuneError(f"there is no reward model for these settings ({reasons[0]}): {again}")
             if outdated(plan, "reward"):
                 warn(f"the picks have changed. To use them, {again}")
-        run.store.require_not_halted()
+        run.brake.check()
         with self._stage("ppo"):
             self._commit(plan)
             tune_round(run, plan, this, self.judge)
@@ -193,12 +195,15 @@ class Runner:
             say(f"Evaluating on {len(prompts)} held-out prompts")
             sides = (Sampler.serving(config, model) for model in (models.tuned(run), untuned))
             contest = Contest(config, prompts, *sides)
-            if plan.by_people:
+            start = models.reference(run)
+            is_unchanged = not tuned.result.episodes and start == untuned  # the guard undid it all
+            if plan.by_people and not is_unchanged:
                 self.collect_comparisons(contest, plan.comparing)
                 plan = Plan(run)
-            start = models.reference(run)
             reference = contest.theirs if start == untuned else Sampler.load(config, start)
-            result = evaluate(contest, split, reference, self.judge or plan.comparisons)
+            result = evaluate(
+                contest, split, reference, [] if is_unchanged else self.judge or plan.comparisons
+            )
             add_evaluation(run, plan, result)
         (say if result.win_rate_ci[0] > 0.5 else warn)(describe_eval(result))
         say(verdict(config, split.chat, tuned.course.reward, tuned.result, result).next_step)
@@ -210,21 +215,26 @@ class Runner:
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
-        run = self.run
-        run.store_phase(Phase(name=PHASES[stage]))
+        run, phase, written = self.run, phase_of(Plan(self.run), PHASES[stage]), 0.0
+
+        def note(step: Step) -> None:
+            nonlocal written
+            if time.monotonic() - written > STEP_SECONDS:
+                run.store_phase(phase.but(step=step))
+                written = time.monotonic()
+
+        run.store_phase(phase)
         try:
-            with explaining_storage(run.folder):
+            with explaining_storage(run.folder), listening(note):
                 yield
         except Exception as error:
-            with suppress(OSError, PreftuneError):  # the disk may be what failed
-                if not run.store.halt_reason():
-                    run.store_phase(Phase(name="failed", reason=first_line(error)))
+            run.store_failure(error)
             raise
 
     def _commit(self, plan: Plan, **records: object) -> None:
         self.run.commit(self.run.state.with_records(**records).but(seen=plan.seen))
 
-    def _asker(self, plan: Plan) -> Asker:
+    def asker(self, plan: Plan) -> Asker:
         run, tuned = self.run, models.tuned(self.run) if plan.progress else None
         first = plan.progress.course.basis.own if plan.progress else 0
         first = run.store.position_after(PEOPLE) if plan.by_people else first

@@ -57,7 +57,7 @@ def tune_round(run: Run, plan: Plan, this: Round, judge: Scorer | None) -> None:
         with run.scratch() as out:
             run.commit(run.state.but(checkpoint=write_checkpoint(out, tuner, course, run.saved)))
 
-    record = add_version(run, tune(job, run.store, run.folder, save), course, run.saved)
+    record = add_version(run, tune(job, run.brake, run.folder, save), course, run.saved)
     _report(run.folder / "policy", record, done)
 
 

@@ -9,7 +9,7 @@ from preftune.compute.seeding import seeded
 from preftune.data.conversations import as_text
 from preftune.data.splitting import unwrap
 from preftune.labels.scorers import Scorer
-from preftune.labels.store import Pick
+from preftune.labels.store import Pick, Rejection
 from preftune.lm.contest import Contest, Side, Texts, judged_by_people
 from preftune.lm.divergence import mean_kl
 from preftune.lm.sampling import Sampler
@@ -18,9 +18,10 @@ from preftune.report.text_stats import text_stats
 from preftune.results import Evaluation, SamplePair, Split, Summaries, TextFigures
 
 SAMPLE_PAIRS = 16
+Judge = Scorer | list[Pick | Rejection]
 
 
-def evaluate(contest: Contest, split: Split, reference: Sampler, judge: Scorer | list[Pick]) -> Evaluation:
+def evaluate(contest: Contest, split: Split, reference: Sampler, judge: Judge) -> Evaluation:
     """By a model labeler, or by people's answers to the blind comparisons. `reference` is ρ."""
     (config, prompts, policy, _), (tuned, untuned) = contest, contest.draw()
     if isinstance(judge, list):
@@ -44,9 +45,7 @@ def evaluate(contest: Contest, split: Split, reference: Sampler, judge: Scorer |
     )
 
 
-def _summaries(
-    contest: Contest, split: Split, judge: Scorer | list[Pick], tuned: Texts, untuned: Texts
-) -> Summaries:
+def _summaries(contest: Contest, split: Split, judge: Judge, tuned: Texts, untuned: Texts) -> Summaries:
     articles = [unwrap(prompt, contest.config.prompts) for prompt in contest.prompts]
     baseline = [[first_sentences(article)] for article in articles]
     references = [split.references.get(prompt, []) for prompt in contest.prompts]

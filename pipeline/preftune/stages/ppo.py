@@ -11,9 +11,10 @@ from preftune.compute.ranks import Shared
 from preftune.config import Config
 from preftune.console import progress, say
 from preftune.data.files import write_json
+from preftune.labels.brake import Brake
 from preftune.labels.functions import Function
 from preftune.labels.scorers import Scorer
-from preftune.labels.store import Pick, Store
+from preftune.labels.store import Pick
 from preftune.lm.base import Source
 from preftune.lm.model import LanguageModel
 from preftune.lm.sampling import Sampler
@@ -42,8 +43,8 @@ class Job(NamedTuple):
     budget: int  # the iteration at which the learning rate would reach 0
 
 
-def tune(job: Job, store: Store, logs: Path, save: Callable[[Tuner], None]) -> Tuner:
-    """A halt in `store` stops it at a checkpoint."""
+def tune(job: Job, brake: Brake, logs: Path, save: Callable[[Tuner], None]) -> Tuner:
+    """The brake stops it at a checkpoint."""
     shared, settings = _begin(job), job.config.ppo
     tuner, saved_at = shared.local, time.monotonic()
     checker = Checker(shared, job.split.validation or job.split.train, job.judge)
@@ -56,11 +57,11 @@ def tune(job: Job, store: Store, logs: Path, save: Callable[[Tuner], None]) -> T
             checker.check_if_due()
             log(metrics)
             show(tuner.episodes, f"reward {metrics['reward']:+.2f}  KL {metrics['kl']:.1f}")
-            is_due = store.halt_reason() or time.monotonic() - saved_at >= settings.checkpoint_seconds
+            is_due = brake.is_on or time.monotonic() - saved_at >= settings.checkpoint_seconds
             if is_due and not tuner.is_finished:
                 save(tuner)
                 saved_at = time.monotonic()
-                store.require_not_halted()
+                brake.check()
     shared.call(Tuner.end_round)
     return tuner
 

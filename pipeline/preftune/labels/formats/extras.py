@@ -13,14 +13,14 @@ def read(row: Row, ballot: Ballot, reply: object) -> Ballot | Rejection | Exampl
     has_pick = row.cells.get("best") not in (None, "")
     if reply and not texts and not has_pick:
         return make_example(ballot.prompt, reply)
-    if _is_set(row, "all_bad") and texts:
+    if is_set(row, "all_bad") and texts:
         if has_pick:
             raise PreftuneError(f"{row.place} has both a pick and 'all_bad': empty one of them")
         return Rejection(ballot.prompt, texts)
-    return ballot._replace(written=_is_set(row, "written"), cut=_cut(row, len(ballot.candidates)))
+    return ballot._replace(written=is_set(row, "written"), cut=_cut(row, len(ballot.candidates)))
 
 
-def _is_set(row: Row, name: str) -> bool:
+def is_set(row: Row, name: str) -> bool:
     value = str(row.cells.get(name) or "").strip().casefold()
     if value not in ("true", "1", "false", "0", ""):
         raise PreftuneError(f"{row.place}: {name!r} must be true, false or empty, not {value[:40]!r}")
