@@ -17,7 +17,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
@@ -38,8 +38,9 @@ STOPWATCH = """() => {
   window.delays = [];
   document.addEventListener("keydown", (event) => { window.pressedAt = event.timeStamp; }, true);
   const note = () => delays.push(performance.now() - pressedAt);
-  new MutationObserver(() => requestAnimationFrame(() => setTimeout(note)))
-    .observe(document.querySelector("#question"), { attributeFilter: ["data-ticket"] });
+  const isQuestion = (change) => [...change.addedNodes].some((node) => node.id === "question");
+  new MutationObserver((changes) => changes.some(isQuestion) && requestAnimationFrame(() => setTimeout(note)))
+    .observe(document.querySelector("#screen"), { childList: true });
 }"""
 
 
@@ -147,6 +148,20 @@ def load_test(folder: Path, clients: int, picks: int) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def training(folder: Path) -> Iterator[None]:
+    """The quickstart's PPO, on all cores, from its first batch on."""
+    command = [*PREFTUNE, "run", "quickstart", "--dir", str(folder), "--set", "labels.total=16"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as trainer:
+        try:
+            while not (folder / "metrics.jsonl").exists() and trainer.poll() is None:
+                time.sleep(0.5)
+            yield
+            assert trainer.poll() is None, "training ended too soon"
+        finally:
+            trainer.kill()
+
+
 def latency(page: Page, run: Run, presses: int, pause: float) -> dict[str, Any]:
     start = time.perf_counter()
     with served(run), connect(run) as client:
@@ -176,13 +191,14 @@ def main() -> None:
         print("load:", load := load_test(Path(scratch, "load"), options.clients, options.picks), flush=True)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         stored = options.stored
-        for name, questions, answered, pause in [
-            ("fresh, sampling meanwhile", 0, 0, 1.0),
-            (f"{stored} questions, none answered", stored, 0, 0.1),
-            (f"{stored} questions, all but 1000 answered", stored, stored - 1000, 0.1),
+        for name, questions, answered, pause, beside in [
+            ("fresh, sampling meanwhile", 0, 0, 1.0, nullcontext()),
+            ("prepared", 300, 0, 0.4, nullcontext()),
+            ("prepared, beside PPO", 300, 0, 0.4, training(Path(scratch, "trained"))),
+            (f"{stored} questions, all but 1000 answered", stored, stored - 1000, 0.4, nullcontext()),
         ]:
             run = make_run(Path(scratch, name), "quickstart", max(256, questions), questions, answered)
-            with browser.new_context() as context:
+            with browser.new_context() as context, beside:
                 print(f"{name}:", latency(context.new_page(), run, 60, pause), flush=True)
     sys.exit(bool(load["lost"] or load["doubled"]))
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 
 from playwright.sync_api import expect
@@ -86,6 +87,12 @@ class App:
         page.on("request", lambda request: self.requests.append(request.url))
         page.goto(f"{self.url}/?name={name}")
         return page
+
+    def wait_until_idle(self):
+        deadline = time.monotonic() + 60
+        while self.room.now().is_working:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
     def winners(self):
         return [pick.candidates[pick.best] for pick in self.store.picks(PEOPLE)]

@@ -105,6 +105,7 @@ def people(monkeypatch):
                 desk.answer(showing.ticket, "all_bad")
             else:
                 desk.answer(showing.ticket, "pick", order.index(best))
+        desk.task = task if pause else None
 
     monkeypatch.setattr(People, "open", lambda app: None)
     monkeypatch.setattr(People, "collect", collect)

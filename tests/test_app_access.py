@@ -1,5 +1,6 @@
 """Who can do what in the app, and the app behind a proxy and in Firefox."""
 
+import os
 import shutil
 import ssl
 import threading
@@ -11,12 +12,15 @@ import httpx
 import pytest
 import trustme
 from browsing import cards, click, phase, press, sign_in, tab, ticket
+from marionette_driver import By
+from marionette_driver.marionette import Marionette
 from playwright.sync_api import expect
 
 from preftune.errors import PreftuneError
 from preftune.runner.people import People
 
 PREFIX = "/tools/taste"
+FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 
 
 def test_signed_out_nobody_can_vote_or_read_and_signed_in_no_file_is_served(app):
@@ -137,7 +141,8 @@ def https_proxy(port):
     class Forward(BaseHTTPRequestHandler):
         def do_GET(self):
             if not self.path.startswith(f"{PREFIX}/"):
-                return self.send_error(404)
+                self.send_error(404)
+                return
             upstream = HTTPConnection("127.0.0.1", port)
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             upstream.request(self.command, self.path.removeprefix(PREFIX), body or None, dict(self.headers))
@@ -179,18 +184,33 @@ def test_behind_an_https_proxy_with_a_prefix_all_works_and_wrong_passwords_lock_
     assert not [url for url in strays if not url.endswith(("manifest.json", "favicon.ico"))]
 
 
-@pytest.mark.skipif(not shutil.which("firefox"), reason="Firefox is not installed")
-def test_a_person_picks_writes_and_changes_an_answer_in_firefox(app, playwright):
-    firefox = playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which("firefox"))
-    app.browser = app.stack.enter_context(firefox)
-    page = app.start().visit()
-    first = press(page, "2")
-    cards(page)
-    page.keyboard.press("w")
-    page.get_by_label("Your reply").fill("mine")
-    click(page, "Save reply")
-    expect(page.locator("#count")).to_contain_text("2 of 100")
-    tab(page, "Answers")
-    click(page, first[3])
-    expect(page.get_by_role("button", name=first[3])).to_have_attribute("aria-pressed", "true")
-    assert app.winners() == ["mine", first[3]]
+@pytest.mark.skipif(not FIREFOX, reason="Firefox is not installed")
+def test_a_person_picks_writes_and_changes_an_answer_in_firefox(app, tmp_path):
+    """Playwright drives only its own build of Firefox, so this uses Mozilla's driver."""
+    firefox = Marionette(
+        bin=os.path.realpath(FIREFOX), port=0, headless=True, gecko_log=str(tmp_path / "log")
+    )
+    app.stack.callback(firefox.cleanup)
+    firefox.start_session()
+    firefox.timeout.implicit = 60
+
+    def find(selector):
+        return firefox.find_element(By.CSS_SELECTOR, selector)
+
+    def card(number):
+        return find(f"#screen:not([aria-busy]) .card[data-card='{number}']:not(.chosen) span")
+
+    firefox.navigate(app.start().url)
+    first = card(1).text
+    find("body").send_keys("2")
+    find("#count progress[value='1']")
+    card(0)
+    find("body").send_keys("w")
+    find("#reply").send_keys("mine")
+    find("#save").click()
+    find("#count progress[value='2']")
+    assert app.winners() == [first, "mine"]
+    find("[role=tab]:nth-of-type(2)").click()
+    find(".past:last-of-type [value='3']").click()
+    find(".past:last-of-type [value='3'][aria-pressed=true]")
+    assert app.winners()[0] == "mine" and app.winners()[1] not in (first, "mine")

@@ -188,7 +188,8 @@ def test_two_keys_in_a_moment_make_one_pick(app):
     # As soon as the next question is there, which is sooner than anyone could read it.
     page.evaluate("""() => new MutationObserver((_, watcher) => {
       watcher.disconnect();
-      setTimeout(() => document.body.dispatchEvent(new KeyboardEvent("keydown", { key: "2", bubbles: true })));
+      const key = new KeyboardEvent("keydown", { key: "2", bubbles: true });
+      setTimeout(() => document.body.dispatchEvent(key));
     }).observe(document.querySelector("#screen"), { childList: true })""")
     press(page, "1")
     cards(page)
@@ -275,7 +276,8 @@ def test_on_a_phone_a_hanging_save_shows_at_once_and_leaving_is_warned_of(app):
 def test_on_a_phone_every_tab_shows_the_phase_and_every_target_is_44_px(app):
     page = app.start().visit(**PHONE)
     press(page, "1")
-    small = "all => all.filter(e => e.offsetParent && Math.min(e.offsetWidth, e.offsetHeight) < 44).map(e => e.outerHTML)"
+    small = """all => all.filter(e => e.offsetParent && Math.min(e.offsetWidth, e.offsetHeight) < 44)
+      .map(e => e.outerHTML)"""
     tabs = {
         "Label": ".card",
         "Answers": ".past",

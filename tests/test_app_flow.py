@@ -13,7 +13,6 @@ from playwright.sync_api import expect
 from preftune import Run
 from preftune.data.prompt_sources import SHIPPED
 from preftune.errors import PreftuneError
-from preftune.labels.store import PEOPLE
 from preftune.run.plan import Plan
 from preftune.runner import people, steps
 from preftune.runner.app.shelf import KINDS, Shelf
@@ -174,8 +173,8 @@ def test_training_shows_its_progress_holds_the_answers_and_outlives_a_failure_an
     click(page, "Halt the run")
     phase(page, "halted")
     may_step.release(2)
-    while app.room.now().is_working:
-        page.wait_for_timeout(50)
+    expect(page.locator("#curves")).to_be_visible()
+    app.wait_until_idle()
     click(page, "Lift the halt")
     phase(page, "comparing")
     assert (len(app.winners()), app.room.open().versions()[0].tuning.episodes) == (4, 128)
@@ -206,10 +205,8 @@ def test_questions_go_out_for_labeling_elsewhere_and_are_not_asked_again(app):
     (imported,) = Plan(app.room.open()).imported
     assert imported.candidates[imported.best] == rows[1]["candidate_2"].removeprefix("'")
     assert imported.prompt not in [q.prompt for q in app.store.open_questions(app.desk.task.origin).values()]
-    expect(page.locator("#count")).to_have_count(1)
-    while app.desk.task.total != 19:
-        page.wait_for_timeout(50)
-    assert not app.store.count_picks(PEOPLE)
+    tab(page, "Label")
+    expect(page.locator("#count")).to_have_text("0 of 19")
 
 
 @pytest.mark.parametrize(

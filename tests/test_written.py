@@ -2,6 +2,7 @@
 
 import csv
 import json
+from itertools import cycle
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ from preftune.labels.desk import MAX_REPLY, BadAnswer, Desk, Task
 from preftune.labels.export import write_picks
 from preftune.labels.formats.ballot import Columns
 from preftune.labels.importing import import_labels
+from preftune.labels.reading import read_labels
 from preftune.labels.store import IMPORTED, PEOPLE, Example, Pick, Question, Rejection, Selection, Store
 from preftune.labels.team import add_known_questions
 from preftune.run.plan import Plan
@@ -284,3 +286,31 @@ def test_a_persons_run_moves_whole_to_another_and_says_what_gives_no_pair(make_r
     warning = preftune("export", run.folder, path := tmp_path / "pairs.jsonl", "--pairs")[2]
     assert "1 all-bad answer and 1 example gave no pair" in warning
     assert [json.loads(line)["chosen"] for line in path.read_text().splitlines()] == [" a"] * 3 + ["mine"] * 4
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.sampled_from(["\n", "\\", "[user]", "=a", " ", "'", "é"])).map("".join), min_size=2)
+)
+def test_any_conversation_reads_back_from_a_csv(tmp_path_factory, contents):
+    prompt = pack(
+        [{"role": role, "content": text} for role, text in zip(cycle(["system", "user"]), contents)]
+    )
+    picks, path = (
+        [Pick(prompt, ["a", "b"], 1), Pick("[user]\nplain", ["a", "b"], 0)],
+        tmp_path_factory.mktemp("csv") / "p.csv",
+    )
+    write_picks(picks, path, ".csv")
+    assert "\x1e" not in (text := path.read_text()) and '"[system]\n' in text
+    assert [label.pick[:3] for label in read_labels(path, Columns()).labels] == [pick[:3] for pick in picks]
+
+
+def test_a_conversation_in_a_csv_of_format_1_still_imports(tmp_path):
+    prompt = pack([{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hello"}])
+    with (path := tmp_path / "old.csv").open("w", newline="") as file:
+        rows = [
+            ["prompt", "candidate_0", "candidate_1", "best", "format"],
+            [prompt, "a", "b", 1, "preftune 1"],
+        ]
+        csv.writer(file).writerows(rows)
+    assert read_labels(path, Columns()).labels[0].pick.prompt == prompt

@@ -1,5 +1,6 @@
 """Puts the app together and serves it from a thread."""
 
+import re
 import socket
 import threading
 import time
@@ -26,8 +27,8 @@ from preftune_ui.sessions import secret, session_routes
 
 SESSION_SECONDS = 365 * 24 * 3600
 # Only the browser knows the app's address: a proxy may have given it another scheme, host and prefix.
-HEAD = b"""<script>gradio_config.root = new URL(".", location.href).href.slice(0, -1)</script>
-<link rel="stylesheet" href="ui/app.css">"""
+ROOT = b"""<script>gradio_config.root = new URL(".", location.href).href.slice(0, -1)</script>"""
+STYLE = b'<link rel="stylesheet" href="ui/app.css">'
 
 
 def build_app(site: Site, host: str = "127.0.0.1") -> FastAPI:
@@ -84,7 +85,9 @@ async def _complete_page(request: Request, proceed: Handler) -> Response:
     response: Any = await proceed(request)
     if request.scope["path"] == "/" and response.status_code == 200:
         html = b"".join([piece async for piece in response.body_iterator])
-        response = HTMLResponse(html.replace(b"</head>", HEAD + b"</head>", 1))
+        html = html.replace(b"</script>", b"</script>" + ROOT, 1)  # the first one holds Gradio's config
+        html = re.sub(rb"const root = .*;", b"const root = gradio_config.root;", html, count=1)
+        response = HTMLResponse(html.replace(b"</head>", STYLE + b"</head>", 1))
     if not request.scope["path"].startswith(("/assets/", "/static/")):  # named by their content
         response.headers["Cache-Control"] = "no-cache"
     return response

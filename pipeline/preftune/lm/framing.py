@@ -1,6 +1,7 @@
 """Stored answers, ready to train on: with prompts built as in PPO, and none that is set aside."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from preftune.config import Config
 from preftune.data.splitting import set_aside_keys, text_key
@@ -20,10 +21,9 @@ class Framer:
         """In an order that follows from their texts alone."""
         fitted = self.fitter.fit([answer.prompt for answer in imported]).prompts
         fitted += [answer.prompt for answer in own]
-        answers: list[Answer] = [*imported, *own]
         kept = [
             answer._replace(prompt=prompt)
-            for answer, prompt in zip(answers, fitted, strict=True)
+            for answer, prompt in zip(chain(imported, own), fitted, strict=True)
             if self.set_aside.isdisjoint(text_key(text, self.settings) for text in {answer.prompt, prompt})
         ]
         return sorted(kept, key=lambda answer: answer.key)

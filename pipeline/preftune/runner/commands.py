@@ -63,7 +63,7 @@ def collect_answers(run: Run) -> None:
     ):
         with runner.working():
             _prepare_for(runner, "label")
-    while (plan := Plan(run)).own_label_count() < plan.own_labels_due:
+    while runner.people.are_needed(plan := Plan(run)):
         if not run.is_locked():
             run.settle_phase()
         runner.people.collect(*runner.people_task(plan), plan.pause)

@@ -7,7 +7,9 @@ from typing import Self
 
 from preftune.console import progress, warn
 from preftune.labels.desk import Task
+from preftune.labels.store import IMPORTED
 from preftune.run.opening import Run
+from preftune.run.plan import Plan
 from preftune.runner.app.address import opened, read_team
 from preftune.runner.app.room import Room, make_desk
 from preftune_ui.project import Site
@@ -43,17 +45,23 @@ class People:
             room, self._is_open = Room(self.run, self.desk), True
             self._stack.enter_context(opened(Site(self.team, lambda name: room), room.config.app, self.port))
 
+    def are_needed(self, plan: Plan) -> bool:
+        """Until the desk has closed, an answer can still be undone."""
+        return plan.own_label_count() < plan.own_labels_due or self.desk.task is not None
+
     def collect(self, task: Task, ask: Callable[[int], None], pause: int | None = None) -> None:
         """Returns when the task's answers are in, or `pause` of them. `ask(count)` adds questions.
 
         After a pause, people go on with the spare questions. A halt holds everything.
+        It also returns after an import, which changes how many answers are due.
         """
         self.desk.task, store, was_halted, goal = task, self.run.store, False, pause or task.total
+        imported = store.next_position(IMPORTED)
         self.open()
         with progress(
             "Answers", max(1, task.total), min(task.total, store.count_answers(task.counted))
         ) as show:
-            while True:
+            while task.is_comparison or store.next_position(IMPORTED) == imported:
                 self.run.brake.check_pause()
                 show(min(count := store.count_answers(task.counted), task.total))
                 if (halt := store.halt_reason()) and not was_halted:

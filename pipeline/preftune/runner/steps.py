@@ -118,19 +118,17 @@ class Runner:
     def label(self) -> None:
         """People's questions are sampled while they answer, and the warm start learns on the way."""
         run, plan = self.run, Plan(self.run)
-        if (done := plan.own_label_count()) >= plan.own_labels_due:
-            return
-        if self.judge:
+        if plan.by_people:
+            with self.people:
+                while self.people.are_needed(plan := Plan(run)):
+                    with self._stage("label"):
+                        self.people.collect(*self.people_task(plan), plan.pause)
+                    self.warm_start()
+        elif (done := plan.own_label_count()) < plan.own_labels_due and self.judge:
             with self._stage("label"):
                 self.sample()
                 task = Task(plan.origin, plan.pool, plan.own_labels_due)
                 label(run.config, self.judge, run.store, task, done)
-            return
-        with self.people:
-            while (plan := Plan(run)).own_label_count() < plan.own_labels_due:
-                with self._stage("label"):
-                    self.people.collect(*self.people_task(plan), plan.pause)
-                self.warm_start()
 
     def people_task(self, plan: Plan) -> tuple[Task, Callable[[int], None]]:
         return plan.labeling, self.asker(plan).ask
