@@ -110,7 +110,7 @@ def test_always_the_first_card_gives_even_winners_and_is_flagged(make_desk):
     for turn in range(200):
         desk.answer(desk.question_for("fair").ticket, "pick", turn % 4)
     fair, lazy = quality.people(desk.store)
-    assert (lazy.habit, lazy.card_shares, lazy.picks) == (0, [1, 0, 0, 0], 400)
+    assert (lazy.habit, lazy.card_shares, lazy.kinds["pick"]) == (0, [1, 0, 0, 0], 400)
     assert (fair.habit, fair.median_seconds) == (None, 1)
     for excluded, count in [(True, 200), (False, 600)]:
         desk.store.set_excluded("lazy", excluded)
@@ -136,7 +136,10 @@ def test_known_answers_are_mixed_in_scored_and_never_trained_on(make_desk, tmp_p
     for _ in range(50):
         pick(desk, "right", "b"), pick(desk, "wrong", "c")
     right, wrong = quality.people(desk.store)
-    assert (right.known_right, right.known_asked, wrong.known_right, wrong.known_asked) == (5, 5, 0, 5)
+    assert [(p.known_right, p.kinds["known"], p.misses_known) for p in (right, wrong)] == [
+        (5, 5, False),
+        (0, 5, True),
+    ]
     assert len(winners(desk)) == 90
     path.write_text(json.dumps(rows[0] | {"best": 4}))
     with pytest.raises(PreftuneError, match=r"row 1: the pick must be from 0 to 3"):

@@ -1,4 +1,6 @@
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,6 +45,11 @@ def test_imports_point_one_way():
 def test_a_layer_keeps_to_its_job(layer):
     assert imports(PACKAGE / layer)
     assert [name for name in imports(PACKAGE / layer) if name.startswith(FORBIDDEN[layer])] == []
+
+
+def test_the_app_opens_without_torch():
+    check = "from preftune.runner.app.hosting import Shelf; import sys; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_the_app_knows_no_run_and_no_model():

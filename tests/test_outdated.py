@@ -62,7 +62,8 @@ CHANGES = {
     },
     "eval": {"eval.samples": 3, "eval.summaries": True, "eval.temperature": 0.5},
     "": {"device": "auto", "sampling.batch": 9, "ppo.checkpoint_seconds": 9, "ppo.trackers": ["x"]}
-    | {"app.host": "::1", "app.port": 9, "app.logins": "x", "app.hold_minutes": 9, "warm_start.after": 9}
+    | {"app.host": "::1", "app.port": 9, "app.logins": "x", "app.owner": "x", "app.hold_minutes": 9}
+    | {"warm_start.after": 9}
     | {"memory.microbatch_tokens": 9, "memory.gradient_checkpointing": True}
     | {
         "labels.overlap": 3,

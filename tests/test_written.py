@@ -130,12 +130,12 @@ def test_all_bad_counts_under_the_rules_of_a_pick(store):
     assert (store.count_answers(PEOPLE), store.rejections(PEOPLE)) == (0, [])
 
 
-def test_a_comparison_takes_no_reply_and_counts_no_all_bad(store):
+def test_a_comparison_takes_no_reply_and_counts_all_bad(store):
     desk = open_desk(store, Task("blind", "blind", 4))
     with pytest.raises(BadAnswer, match="blind comparison"):
         respond(desk, "x", "mine")
     respond(desk, "x", "all_bad")
-    assert desk.progress().picks == 0
+    assert desk.progress().picks == 1
 
 
 def test_written_replies_upset_no_measure_of_quality(store, tmp_path):
@@ -147,13 +147,7 @@ def test_written_replies_upset_no_measure_of_quality(store, tmp_path):
     desk.known_origin, desk.known_share = add_known_questions(store, path), 1
     assert respond(desk, "writer", "not trained on").prompt == "k"
     writer = quality.people(store)[0]
-    assert (writer.picks, writer.written, writer.passed, writer.habit, writer.known_asked) == (
-        12,
-        12,
-        0,
-        None,
-        0,
-    )
+    assert (writer.kinds, writer.habit, writer.misses_known) == ({"written": 13}, None, False)
     assert (quality.agreement(store).observed, len(store.all_picks())) == (1, 36)
     path.write_text(json.dumps({"prompt": "k", "reply": "r"}))
     with pytest.raises(PreftuneError, match="no known answers"):

@@ -53,6 +53,13 @@ def run_stage(run: Run, stage: str, port: int | None = None) -> None:
         getattr(runner, stage)()
 
 
+def check_new(run: Run) -> None:
+    """A run that could not succeed should say so before it asks anyone to open the app."""
+    if not run.state.records.prompts:
+        with (runner := Runner(run)).working():
+            runner.check_ahead(runner.prepare())
+
+
 def collect_answers(run: Run) -> None:
     """From people, without holding the run: other stages can run meanwhile."""
     runner, plan = Runner(run), Plan(run)

@@ -1,7 +1,5 @@
 """Where the app listens, and who may come in."""
 
-__lazy_modules__ = ["preftune_ui.server"]  # Gradio takes seconds to import
-
 import ipaddress
 import socket
 from collections.abc import Iterator
@@ -13,7 +11,6 @@ from preftune.console import say
 from preftune.errors import PreftuneError
 from preftune.labels.team import clean_name, read_logins
 from preftune_ui.project import Site, Team
-from preftune_ui.server import build_app, serving
 
 PORTS = range(7860, 7960)  # the first free one, so that open pages find a restarted app again
 SESSIONS = ".sessions"
@@ -32,6 +29,8 @@ def read_team(settings: App, folder: Path) -> Team:
 
 @contextmanager
 def opened(site: Site, settings: App, port: int | None) -> Iterator[None]:
+    from preftune_ui.server import build_app, serving  # Gradio takes seconds to import
+
     host, port = settings.host, settings.port if port is None else port
     with _listen(host, port) as listener, serving(build_app(site, host), listener):
         shown = f"[{host}]" if ":" in host else host

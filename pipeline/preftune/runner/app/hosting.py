@@ -18,7 +18,7 @@ from preftune.runner.app.controls import hosted
 from preftune.runner.app.room import Room
 from preftune.runner.app.shelf import Shelf
 from preftune.runner.app.worker import Worker
-from preftune.runner.commands import collect_answers, run_all
+from preftune.runner.commands import check_new, collect_answers, run_all
 from preftune_ui.project import Site
 
 DESERTED_SECONDS = 90  # a tab in the background may call only once a minute
@@ -86,6 +86,8 @@ def _host_one(
     when_idle: Callable[[Room, Worker], None] = lambda room, worker: None,
 ) -> None:
     worker, team = Worker(), read_team(run.config.app, run.folder)
+    if work:
+        check_new(run)
     room = hosted(run, worker)
     site = Site(team, lambda name: room)
     if work:

@@ -1,13 +1,11 @@
 """A look at a new run before anyone spends time on it: a few samples, and how long it will take."""
 
-__lazy_modules__ = ["preftune.runner.steps"]
-
 import time
+from collections.abc import Callable
 
 from preftune.config import CANDIDATES, Config
 from preftune.run.opening import Run
 from preftune.run.plan import Plan
-from preftune.runner.steps import Runner
 from preftune_ui.project import Preview
 
 QUESTIONS = 4
@@ -15,17 +13,11 @@ PACE = "seconds a reply"
 EPISODE_COST = 3  # in sampled replies: an episode is also scored and learned from
 
 
-def make_preview(run: Run) -> None:
+def sample_preview(run: Run, ask: Callable[[int], None]) -> None:
     """Its questions are the first that the person will be asked."""
-    runner = Runner(run)
-    with runner.working():
-        runner.check_ahead(runner.prepare())
-        runner.warm_start()
-        asker = runner.asker(Plan(run))
-        _ = asker.policy  # loading takes no part in the pace
-        start = time.monotonic()
-        asker.ask(QUESTIONS)
-        run.store.remember(PACE, str((time.monotonic() - start) / (QUESTIONS * CANDIDATES)))
+    start = time.monotonic()
+    ask(QUESTIONS)
+    run.store.remember(PACE, str((time.monotonic() - start) / (QUESTIONS * CANDIDATES)))
 
 
 def read_preview(run: Run) -> Preview | None:

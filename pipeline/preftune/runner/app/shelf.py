@@ -1,6 +1,6 @@
 """A folder of runs: lists them, and starts a new one from what a page sends. No page names a path."""
 
-__lazy_modules__ = ["preftune.lm.loading"]
+__lazy_modules__ = ["preftune.lm.loading", "preftune.runner.steps"]
 
 import re
 import threading
@@ -13,11 +13,13 @@ from preftune.errors import PreftuneError
 from preftune.lm.loading import adapter_base
 from preftune.run.folder import RunFolder
 from preftune.run.opening import Run
+from preftune.run.plan import Plan
 from preftune.run.recipes import Settings, read_config
 from preftune.runner.app.controls import hosted
-from preftune.runner.app.preview import make_preview
+from preftune.runner.app.preview import sample_preview
 from preftune.runner.app.room import MADE_IN_APP, Room
 from preftune.runner.app.worker import Worker
+from preftune.runner.steps import Runner
 from preftune_ui.project import Listed, Order
 
 RUN_NAME = re.compile(r"\w([\w .-]{0,38}\w)?")
@@ -72,7 +74,7 @@ class Shelf:
             run = Run.create(recipe, self.folder / order.name, settings)
             run.store.remember(MADE_IN_APP, "")
             self._rooms[order.name] = room = hosted(run, self.worker)
-            self.worker.submit(room, make_preview)
+            self.worker.submit(room, _make_preview)
 
     def _paths(self) -> dict[str, Path]:
         return {path.parent.name: path.parent for path in sorted(self.folder.glob(f"[!.]*/{RUN_MARK}"))}
@@ -90,6 +92,15 @@ class Shelf:
         model = {"model": _hub_model(order.model.strip())} if order.model.strip() else {}
         given = {"prompts.source": _prompts(order.prompts, order.column), "labels.total": order.answers}
         return recipe, settings | taste | model | given
+
+
+def _make_preview(run: Run) -> None:
+    with (runner := Runner(run)).working():
+        runner.check_ahead(runner.prepare())
+        runner.warm_start()
+        asker = runner.asker(Plan(run))
+        _ = asker.policy  # loading takes no part in the pace
+        sample_preview(run, asker.ask)
 
 
 def _hub_model(name: str) -> str:
