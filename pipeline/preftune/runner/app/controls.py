@@ -17,6 +17,8 @@ def hosted(run: Run, worker: Worker) -> Room:
     run.desk = make_desk(run)
     room = Room(run, run.desk)
     room.controls = RunControls(room, worker)
+    if (phase := run.stored_phase) and phase.name == "finished" and not run.is_locked():
+        run.settle_phase()  # a file may have been edited since
     room.offer_questions()
     return room
 
@@ -67,6 +69,7 @@ class RunControls:
         def work(run: Run) -> None:
             if offer != "go on":
                 self.room.desk.task = None
+            run.settle_phase()
             first(run)
             if goes_on:
                 self.room.offer_questions()
