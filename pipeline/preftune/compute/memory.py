@@ -18,7 +18,7 @@ from preftune.errors import PreftuneError
 
 CPU_TOKENS, CUDA_TOKENS_A_GIB = 2048, 512
 CACHE_BYTES, LARGE_BYTES = 3 << 29, 1 << 30
-M_MMAP_THRESHOLD, HUGE_PAGE = -3, 2 << 20
+M_MMAP_THRESHOLD, SMALLEST_ACTIVATION = -3, 256 << 10
 SIZED_FOR = 12 * 768  # layers times width, of GPT-2 124M
 
 
@@ -56,7 +56,7 @@ def return_freed_memory(trunk: PreTrainedModel) -> None:
     """For a large model on a CPU. glibc leaves holes between activations, of 1.5 times their own size."""
     is_large = sum(weight.nbytes for weight in trunk.parameters()) > LARGE_BYTES
     if is_large and trunk.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, HUGE_PAGE)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, SMALLEST_ACTIVATION)
 
 
 def explaining_training_memory(tokens: int) -> AbstractContextManager[None]:
