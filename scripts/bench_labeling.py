@@ -191,14 +191,17 @@ def main() -> None:
         print("load:", load := load_test(Path(scratch, "load"), options.clients, options.picks), flush=True)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         stored = options.stored
-        for name, questions, answered, pause, beside in [
-            ("fresh, sampling meanwhile", 0, 0, 1.0, nullcontext()),
-            ("prepared", 300, 0, 0.4, nullcontext()),
-            ("prepared, beside PPO", 300, 0, 0.4, training(Path(scratch, "trained"))),
-            (f"{stored} questions, all but 1000 answered", stored, stored - 1000, 0.4, nullcontext()),
+        for name, questions, answered, pause in [
+            ("fresh, sampling meanwhile", 0, 0, 1.0),
+            ("prepared", 300, 0, 0.4),
+            ("prepared, beside PPO", 300, 0, 0.4),
+            (f"{stored} questions, all but 1000 answered", stored, stored - 1000, 0.4),
         ]:
             run = make_run(Path(scratch, name), "quickstart", max(256, questions), questions, answered)
-            with browser.new_context() as context, beside:
+            with (
+                browser.new_context() as context,
+                training(Path(scratch, "ppo")) if "PPO" in name else nullcontext(),
+            ):
                 print(f"{name}:", latency(context.new_page(), run, 60, pause), flush=True)
     sys.exit(bool(load["lost"] or load["doubled"]))
 
