@@ -1,12 +1,14 @@
 """A real server and a real browser, for the app's tests."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from playwright.sync_api import expect
 
@@ -75,7 +77,8 @@ class App:
     @contextmanager
     def command(self, *arguments):
         command = [sys.executable, "-m", "preftune", *map(str, arguments)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as process:
             try:
                 self.url = next(line for line in process.stderr if "http://" in line).split()[-1]
                 yield process
