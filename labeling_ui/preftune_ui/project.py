@@ -1,6 +1,7 @@
 """What the app is told about the runs that it serves, and what it may ask of them."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from preftune.labels.records import Question
 from preftune.results import Phase, SamplePair, Status, Verdict, Version
 
 Offer = Literal["go on", "change", "finish", "restore"]
+DESERTED_SECONDS = 90  # a tab in the background may call only once a minute
 
 
 class Now(NamedTuple):
@@ -124,3 +126,6 @@ class Site:
     project: Callable[[str], Project | None]  # by the name in a page's address
     home: Home | None = None  # None when it serves a single run
     visited: float = -math.inf  # when a page last called, on the monotonic clock
+
+    def is_watched(self) -> bool:
+        return time.monotonic() - self.visited <= DESERTED_SECONDS

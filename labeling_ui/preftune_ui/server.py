@@ -2,6 +2,7 @@
 
 import re
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -26,6 +27,9 @@ from preftune_ui.project import Site
 from preftune_ui.sessions import secret, session_routes
 
 SESSION_SECONDS = 365 * 24 * 3600
+SWITCH_SECONDS = (
+    0.0005  # a pick waits this long for a busy thread after each of its queries; Python's own is 5 ms
+)
 # Only the browser knows the app's address: a proxy may have given it another scheme, host and prefix.
 ROOT = b"""<script>gradio_config.root = new URL(".", location.href).href.slice(0, -1)</script>"""
 STYLE = b'<link rel="stylesheet" href="ui/app.css">'
@@ -69,6 +73,7 @@ def serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
     config = uvicorn.Config(app, log_level="error", access_log=False, timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    sys.setswitchinterval(SWITCH_SECONDS)
     thread.start()
     while not server.started:
         if not thread.is_alive():

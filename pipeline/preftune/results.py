@@ -154,6 +154,7 @@ class Step(Result):
 
 class Phase(Result):
     name: PhaseName
+    stage: str | None = None  # the one at work, or else the next
     reason: str = ""  # of a halt or a failure
     round: int = 1
     rounds: int = 1

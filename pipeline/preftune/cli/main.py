@@ -1,5 +1,6 @@
 """Gathers the commands, and turns an error into one line and an exit status."""
 
+import gc
 import os
 import sqlite3
 import sys
@@ -10,6 +11,8 @@ from preftune.cli import labels, stages, texts, toys, versions
 from preftune.console import say
 from preftune.errors import PreftuneError, first_line
 lazy from preftune.compute.ranks import launch
+
+COLLECT_AFTER = 50_000  # new objects. At Python's own 2,000, collecting is a sixth of the imports' time
 
 app = typer.Typer(
     help="Tune a small language model to a person's taste: sample, label, reward, PPO, evaluate.",
@@ -32,6 +35,7 @@ def _run_app() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(COLLECT_AFTER)
     try:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             launch(_run_app)

@@ -76,7 +76,8 @@ def import_labels(
                 reading.corrected += 1
         reading.entries = [entry for entry, _ in added]
         _add(store, reading.entries, path.name)
-        _close_answered(store, {_stored(entry.answer).question for entry in reading.entries})
+        if reading.entries:
+            _close_answered(store, {_stored(entry.answer).question for entry in reading.entries})
     return reading
 
 

@@ -143,6 +143,10 @@ class Plan:
         """As the store is now."""
         return sum(map(self.store.count_answers, self.own_selections))
 
+    def missing_labels(self) -> int:
+        """Of those that are due, as the store is now."""
+        return max(0, self.own_labels_due - self.own_label_count())
+
     @cached_property
     def imported(self) -> list[Pick]:
         return self.store.picks(IMPORTED)
@@ -292,11 +296,16 @@ class Plan:
         return checkpoint if checkpoint and done and checkpoint.course == done.course else None
 
     @cached_property
+    def rounds(self) -> list[Round]:
+        return schedule(self.config, self.progress.course.extra if self.progress else 0)
+
+    @cached_property
+    def rounds_done(self) -> int:
+        return sum(each.end <= self.progress.course.end for each in self.rounds) if self.progress else 0
+
+    @cached_property
     def scheduled_round(self) -> Round | None:
-        end, extra = (self.progress.course.end, self.progress.course.extra) if self.progress else (0, 0)
-        return (
-            None if self.is_closed else next((r for r in schedule(self.config, extra) if r.end > end), None)
-        )
+        return None if self.is_closed else next(iter(self.rounds[self.rounds_done :]), None)
 
     @cached_property
     def next_round(self) -> Round | None:

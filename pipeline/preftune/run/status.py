@@ -9,7 +9,6 @@ from preftune.labels.store import IMPORTED, PEOPLE, Selection
 from preftune.results import Phase, PhaseName, Status
 from preftune.run.needs import Stage, Upstream
 from preftune.run.plan import Plan
-from preftune.run.rounds import schedule
 
 COMMANDS: tuple[Stage, ...] = ("sample", "label", "reward", "ppo", "eval")  # each brings what it needs
 PHASES: dict[Stage, PhaseName] = {
@@ -49,7 +48,7 @@ def pending(plan: Plan) -> dict[Stage, str]:
     if plan.is_warmed:
         note("warm_start", outdated(plan, "warm_start"), "prompts")
     if plan.config.reward.is_learned:
-        if (missing := plan.own_labels_due - plan.own_label_count()) > 0:
+        if missing := plan.missing_labels():
             note("sample", [] if _has_questions(plan) else ["it has too few questions"], "prompts")
             note("label", [f"{missing} of {plan.labels_wanted} picks are still to make"])
         elif plan.own_labels_due and not plan.by_people:  # people's picks outlive their prompts
@@ -74,14 +73,14 @@ def questions_ready(plan: Plan) -> int:
     return plan.own_label_count() + len(plan.store.unanswered(plan.origin, plan.pool))
 
 
-def phase_of(plan: Plan, name: PhaseName) -> Phase:
-    done, rounds = _rounds(plan)
-    return Phase(name=name, round=min(done + 1, rounds), rounds=rounds)
+def phase_of(plan: Plan, stage: Stage | None) -> Phase:
+    name, rounds = PHASES[stage] if stage else "finished", len(plan.rounds)
+    return Phase(name=name, stage=stage, round=min(plan.rounds_done + 1, rounds), rounds=rounds)
 
 
 def due_phase(plan: Plan, stages: dict[Stage, str]) -> Phase:
     """Of a run that nothing is working on, given its `pending` stages."""
-    return phase_of(plan, next((PHASES[stage] for stage in COMMANDS if stage in stages), "finished"))
+    return phase_of(plan, next((stage for stage in COMMANDS if stage in stages), None))
 
 
 def status(plan: Plan) -> Status:
@@ -91,7 +90,6 @@ def status(plan: Plan) -> Status:
     phase = stored if stored and stages and stored.name != "finished" else due_phase(plan, stages)
     command = "unhalt" if halt else next((stage for stage in COMMANDS if stage in stages), None)
     skipped = () if config.reward.is_learned else COMMANDS[:3]
-    rounds_done, rounds = _rounds(plan)
     reward, evaluation = plan.records.reward, plan.records.eval
     return Status(
         phase=Phase(name="halted", reason=halt) if halt else phase,
@@ -103,8 +101,8 @@ def status(plan: Plan) -> Status:
         labeler=config.labeler.kind,
         other_instructions=other_instructions(plan),
         mixes_instructions=config.labels.mix_instructions,
-        rounds_done=rounds_done,
-        rounds=rounds,
+        rounds_done=plan.rounds_done,
+        rounds=len(plan.rounds),
         version=plan.records.ppo.version if plan.records.ppo else None,
         halted=halt,
         problems=done.result.problems if done else [],
@@ -118,13 +116,6 @@ def other_instructions(plan: Plan) -> int:
     """How many of people's picks were made under another instruction than today's."""
     same = Selection(PEOPLE, instruction=plan.config.labeler.wording)
     return plan.store.count_picks(PEOPLE) - plan.store.count_picks(same) if plan.by_people else 0
-
-
-def _rounds(plan: Plan) -> tuple[int, int]:
-    """How many are done, and how many there are."""
-    end, extra = (plan.progress.course.end, plan.progress.course.extra) if plan.progress else (0, 0)
-    rounds = schedule(plan.config, extra)
-    return sum(each.end <= end for each in rounds), len(rounds)
 
 
 def _has_questions(plan: Plan) -> bool:

@@ -1,7 +1,7 @@
 """What a user can ask of a run. The command line and the Python API both come here."""
 
 # A run with nothing to do, or with no prompts, never waits for torch.
-__lazy_modules__ = ["preftune.runner.keeping", "preftune.runner.steps", "preftune.runner.tuning"]
+__lazy_modules__ = ["preftune.runner.keeping", "preftune.runner.tuning"]
 
 from contextlib import ExitStack
 
@@ -23,11 +23,9 @@ def run_all(run: Run) -> Evaluation:
     """Runs the stages that are out of date, having said which and why. Returns what eval.json holds."""
     if not run.status().next:
         return run.read("eval.json", Evaluation)
-    with explaining_storage(run.folder):
-        require_prompts(Plan(run))
+    check_startable(run)
     runner = Runner(run)
     with runner.working(), ExitStack() as stack:
-        run.store.require_not_halted()
         if due := _prepare(runner, announce=True):
             runner.check_ahead(due)
             if not runner.judge:  # the app stays open through training, so that people can watch it
@@ -53,6 +51,12 @@ def run_stage(run: Run, stage: str, port: int | None = None) -> None:
         getattr(runner, stage)()
 
 
+def check_startable(run: Run) -> None:
+    with explaining_storage(run.folder):
+        require_prompts(Plan(run))
+        run.store.require_not_halted()
+
+
 def check_new(run: Run) -> None:
     """A run that could not succeed should say so before it asks anyone to open the app."""
     if not run.state.records.prompts:
@@ -73,7 +77,7 @@ def collect_answers(run: Run) -> None:
     while runner.people.are_needed(plan := Plan(run)):
         if not run.is_locked():
             run.settle_phase()
-        runner.people.collect(*runner.people_task(plan), plan.pause)
+        runner.ask_people(plan)
         if plan.pause:
             with runner.working():
                 runner.warm_start()

@@ -30,8 +30,9 @@ def check_ahead(run: Run, due: Container[str]) -> None:
 def _require_two_subjects(plan: Plan) -> None:
     """One to learn from, and one to validate on."""
     config, split = plan.config, plan.run.prompts
-    missing = max(0, plan.own_labels_due - plan.own_label_count())
-    questions = math.ceil(missing / (config.labels.overlap if config.labels.overlap_share else 1))
+    questions = math.ceil(
+        plan.missing_labels() / (config.labels.overlap if config.labels.overlap_share else 1)
+    )
     if len(subjects := set(split.train[:questions])) < 2:
         subjects |= set(map(subject, informative(Framer(config, split).picks(plan.imported, plan.own_picks))))
     if len(subjects) < 2:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
-from preftune.console import progress, warn
+from preftune.console import listening, progress, warn
 from preftune.labels.desk import Task
 from preftune.labels.store import IMPORTED
 from preftune.run.opening import Run
@@ -47,7 +47,7 @@ class People:
 
     def are_needed(self, plan: Plan) -> bool:
         """Until the desk has closed, an answer can still be undone."""
-        return plan.own_label_count() < plan.own_labels_due or self.desk.task is not None
+        return plan.missing_labels() > 0 or self.desk.task is not None
 
     def collect(self, task: Task, ask: Callable[[int], None], pause: int | None = None) -> None:
         """Returns when the task's answers are in, or `pause` of them. `ask(count)` adds questions.
@@ -58,9 +58,9 @@ class People:
         self.desk.task, store, was_halted, goal = task, self.run.store, False, pause or task.total
         imported = store.next_position(IMPORTED)
         self.open()
-        with progress(
-            "Answers", max(1, task.total), min(task.total, store.count_answers(task.counted))
-        ) as show:
+        done = min(task.total, store.count_answers(task.counted))
+        # The Label tab counts answers itself, so they are no step of the phase.
+        with listening(lambda step: None), progress("Answers", max(1, task.total), done) as show:
             while task.is_comparison or store.next_position(IMPORTED) == imported:
                 self.run.brake.check_pause()
                 show(min(count := store.count_answers(task.counted), task.total))

@@ -1,9 +1,21 @@
 """The runner: it sees whether a stage is due, hands it its inputs, and stores its result."""
 
+__lazy_modules__ = [  # people who answer questions that are already sampled need no model
+    *("preftune.compute.device", "preftune.lm.contest", "preftune.lm.framing", "preftune.lm.sampling"),
+    *("preftune.reward.classifier", "preftune.runner.foresight", "preftune.runner.keeping"),
+    *("preftune.runner.models", "preftune.runner.tuning", "preftune.runner.warming"),
+    *(
+        "preftune.stages.evaluate",
+        "preftune.stages.prompts",
+        "preftune.stages.reward",
+        "preftune.stages.sample",
+    ),
+]
+
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from preftune.compute.device import placement
 from preftune.console import listening, say, warn
@@ -27,10 +39,10 @@ from preftune.run.paths import FUNCTION_KEYS
 from preftune.run.plan import Plan
 from preftune.run.rounds import withdrawals
 from preftune.run.state import Record, RewardRecord, SplitDigests
-from preftune.run.status import ANSWERS, PHASES, outdated, pending, phase_of, questions_ready, require_prompts
-from preftune.runner import models
+from preftune.run.status import ANSWERS, outdated, pending, phase_of, questions_ready, require_prompts
 from preftune.runner.foresight import check_ahead
 from preftune.runner.keeping import add_evaluation
+from preftune.runner.models import reference, tuned, untuned
 from preftune.runner.people import People
 from preftune.runner.tuning import set_aside_unfinished, take_up_version, tune_round
 from preftune.runner.warming import renew_warm_start
@@ -122,16 +134,18 @@ class Runner:
             with self.people:
                 while self.people.are_needed(plan := Plan(run)):
                     with self._stage("label"):
-                        self.people.collect(*self.people_task(plan), plan.pause)
+                        self.ask_people(plan)
                     self.warm_start()
-        elif (done := plan.own_label_count()) < plan.own_labels_due and self.judge:
+        elif plan.missing_labels() and self.judge:
             with self._stage("label"):
                 self.sample()
                 task = Task(plan.origin, plan.pool, plan.own_labels_due)
-                label(run.config, self.judge, run.store, task, done)
+                label(run.config, self.judge, run.store, task, plan.own_label_count())
 
-    def people_task(self, plan: Plan) -> tuple[Task, Callable[[int], None]]:
-        return plan.labeling, self.asker(plan).ask
+    def ask_people(self, plan: Plan) -> None:
+        """Until the plan's answers are in, or its pause. It needs no `working`."""
+        asker = cache(partial(self.asker, plan))
+        self.people.collect(plan.labeling, lambda count: asker().ask(count), plan.pause)
 
     def reward(self) -> None:
         """Uses the picks that are in, so it can run while people are still labeling."""
@@ -148,8 +162,8 @@ class Runner:
             framed = Framer(config, split)
             job = Job(
                 config,
-                models.untuned(run),
-                models.reference(run),
+                untuned(run),
+                reference(run),
                 split.train,
                 informative(framed.picks(plan.imported, plan.own_picks)),
                 framed(plan.imported_rejections, plan.own_rejections),
@@ -181,30 +195,28 @@ class Runner:
 
     def eval(self) -> None:
         run, plan = self.run, Plan(self.run)
-        if not (tuned := plan.progress):
+        if not (done := plan.progress):
             raise PreftuneError(
                 f"there is no tuned model for these settings: run `preftune ppo {run.folder}`"
             )
         if not outdated(plan, "eval"):
             return
         with self._stage("eval"):
-            config, split, untuned = run.config, run.prompts, models.untuned(run)
+            config, split, before = run.config, run.prompts, untuned(run)
             prompts = split.held_out[: config.eval.prompts]
             say(f"Evaluating on {len(prompts)} held-out prompts")
-            sides = (Sampler.serving(config, model) for model in (models.tuned(run), untuned))
+            sides = (Sampler.serving(config, model) for model in (tuned(run), before))
             contest = Contest(config, prompts, *sides)
-            start = models.reference(run)
-            is_unchanged = not tuned.result.episodes and start == untuned  # the guard undid it all
+            start = reference(run)
+            is_unchanged = not done.result.episodes and start == before  # the guard undid it all
             if plan.by_people and not is_unchanged:
                 self.collect_comparisons(contest, plan.comparing)
                 plan = Plan(run)
-            reference = contest.theirs if start == untuned else Sampler.load(config, start)
-            result = evaluate(
-                contest, split, reference, [] if is_unchanged else self.judge or plan.comparisons
-            )
+            anchor = contest.theirs if start == before else Sampler.load(config, start)
+            result = evaluate(contest, split, anchor, [] if is_unchanged else self.judge or plan.comparisons)
             add_evaluation(run, plan, result)
         (say if result.win_rate_ci[0] > 0.5 else warn)(describe_eval(result))
-        say(verdict(config, split.chat, tuned.course.reward, tuned.result, result).next_step)
+        say(verdict(config, split.chat, done.course.reward, done.result, result).next_step)
 
     def collect_comparisons(self, contest: Contest, task: Task) -> None:
         if self.run.store.count_answers(task.counted) < task.total:
@@ -213,7 +225,7 @@ class Runner:
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
-        run, phase, written = self.run, phase_of(Plan(self.run), PHASES[stage]), 0.0
+        run, phase, written = self.run, phase_of(Plan(self.run), stage), 0.0
 
         def note(step: Step) -> None:
             nonlocal written
@@ -233,10 +245,10 @@ class Runner:
         self.run.commit(self.run.state.with_records(**records).but(seen=plan.seen))
 
     def asker(self, plan: Plan) -> Asker:
-        run, tuned = self.run, models.tuned(self.run) if plan.progress else None
+        run, latest = self.run, tuned(self.run) if plan.progress else None
         first = plan.progress.course.basis.own if plan.progress else 0
         first = run.store.position_after(PEOPLE) if plan.by_people else first
-        return Asker(run.config, run.prompts, run.store, plan.origin, models.reference(run), tuned, first)
+        return Asker(run.config, run.prompts, run.store, plan.origin, reference(run), latest, first)
 
     def _note_callables(self) -> None:
         run, settings = self.run, self.run.saved.settings

@@ -36,12 +36,15 @@ class RunControls:
         if phase.name == "halted" or (is_working and not self.is_busy()):  # then another process has it
             return set()
         if is_working and phase.name == "training":
-            return {"finish"} if phase.step and phase.step.title == "PPO" else set()
+            return {"finish"} if phase.stage == "ppo" and phase.step else set()
         offers: set[Offer] = {"change", "restore"}
-        if not is_working and phase.name != "finished":
+        if phase.name == "finished":
+            return offers
+        if not is_working:
             offers.add("go on")
-        if phase.round > 1 if is_working else _can_finish(Plan(self.room.open())):
-            offers |= {"finish"} if phase.name in ("collecting", "training", "failed") else set()
+        has_tuned = phase.round > 1 if is_working else _can_finish(Plan(self.room.open()))
+        if has_tuned and phase.name != "comparing":
+            offers.add("finish")
         return offers
 
     def go_on(self) -> None:
@@ -60,9 +63,9 @@ class RunControls:
     def restore(self, number: int) -> None:
         if number not in (version.number for version in self.room.open().versions()):
             raise PreftuneError(f"there is no version {number}")
-        self._submit("restore", lambda run: restore(run, number), goes_on=False)
+        self._submit("restore", lambda run: restore(run, number))
 
-    def _submit(self, offer: Offer, first: Callable[[Run], object], goes_on: bool = True) -> None:
+    def _submit(self, offer: Offer, first: Callable[[Run], object]) -> None:
         if offer not in self.offers():
             raise PreftuneError("the run has moved on since this page was drawn")
 
@@ -71,7 +74,7 @@ class RunControls:
                 self.room.desk.task = None
             run.settle_phase()
             first(run)
-            if goes_on:
+            if offer != "restore":
                 self.room.offer_questions()
                 run_all(run)
                 run.settle_phase()

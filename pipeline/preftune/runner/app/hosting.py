@@ -8,29 +8,25 @@ from pathlib import Path
 
 from preftune.console import say
 from preftune.data.files import RUN_MARK
-from preftune.errors import PreftuneError, explaining_storage, first_line
+from preftune.errors import PreftuneError, first_line
 from preftune.run import recipes
 from preftune.run.opening import Run
 from preftune.run.plan import Plan
-from preftune.run.status import require_prompts
 from preftune.runner.app.address import SESSIONS, opened, read_team
 from preftune.runner.app.controls import hosted
 from preftune.runner.app.room import Room
 from preftune.runner.app.shelf import Shelf
 from preftune.runner.app.worker import Worker
-from preftune.runner.commands import check_new, collect_answers, run_all
+from preftune.runner.commands import check_new, check_startable, collect_answers, run_all
 from preftune_ui.project import Site
 
-DESERTED_SECONDS = 90  # a tab in the background may call only once a minute
 LOOK_SECONDS = 1
 
 
-def host_run(run: Run, port: int | None = None) -> None:
+def host_run(run: Run) -> None:
     """Runs every stage, and stays up until Ctrl-C. In a script, it ends once no page is open."""
-    with explaining_storage(run.folder):
-        require_prompts(Plan(run))
-    run.store.require_not_halted()
-    _host_one(run, port, run_all, is_patient=sys.stderr.isatty())
+    check_startable(run)
+    _host_one(run, None, run_all, is_patient=sys.stderr.isatty())
 
 
 def host_labeling(run: Run, port: int | None = None) -> None:
@@ -41,7 +37,7 @@ def host_labeling(run: Run, port: int | None = None) -> None:
         nonlocal plan
         time.sleep(LOOK_SECONDS)
         plan = plan if plan.records == run.state.records and plan.config == run.config else Plan(run)
-        if plan.own_label_count() < plan.own_labels_due and not worker.failure:
+        if plan.missing_labels() and not worker.failure:
             worker.submit(room, collect_answers)
 
     with suppress(KeyboardInterrupt):
@@ -96,12 +92,11 @@ def _host_one(
         try:
             while True:
                 if worker.is_idle:
-                    is_deserted = time.monotonic() - site.visited > DESERTED_SECONDS
                     is_stuck = work and worker.failure and not run.store.halt_reason()
-                    if is_deserted and (is_stuck or not is_patient):
+                    if not site.is_watched() and (is_stuck or not is_patient):
                         break
                     when_idle(room, worker)
-                _step(worker, is_watched=lambda: time.monotonic() - site.visited <= DESERTED_SECONDS)
+                _step(worker, site.is_watched)
         except KeyboardInterrupt:
             if not worker.is_idle:
                 raise

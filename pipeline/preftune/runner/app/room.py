@@ -94,9 +94,7 @@ class Room:
     def offer_questions(self) -> None:
         """Those that are already sampled need no model, so people need not wait for one."""
         plan = Plan(self.open())
-        is_due = (
-            plan.by_people and not outdated(plan, "prompts") and plan.own_label_count() < plan.own_labels_due
-        )
+        is_due = plan.by_people and not outdated(plan, "prompts") and plan.missing_labels()
         self.desk.task = plan.labeling if is_due else None
 
     def open(self) -> Run:
