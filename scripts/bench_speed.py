@@ -1,16 +1,19 @@
 """preftune beside TRL and transformers: the same work, one after the other, each in a process of its own.
 
-    python scripts/bench_speed.py                     # every table
-    python scripts/bench_speed.py ppo sample --model HuggingFaceTB/SmolLM2-135M-Instruct --mixed-lengths
+    python scripts/bench_speed.py                     # ppo, long, sample and reward
+    python scripts/bench_speed.py ppo --model HuggingFaceTB/SmolLM2-135M-Instruct --mixed-lengths --lora 16
+    python scripts/bench_speed.py candidates --model HuggingFaceTB/SmolLM2-360M-Instruct --gguf FILE
+    python scripts/bench_speed.py race --model distilbert/distilgpt2
     python scripts/bench_speed.py --wheels DIR        # offline, on random weights of GPT-2's shape
 
 For the offline form, first fill DIR: `pip download --no-deps -d DIR trl==1.12.0`, and the same for `trl`.
+`--gguf` is the same model at the same precision, for llama.cpp's `llama-batched-bench` on the PATH.
 Each TRL gets a venv that adds only itself, so that all sides run on one PyTorch and one transformers.
 """
 
 import argparse
-import itertools
 import json
+import math
 import site
 import subprocess
 import sys
@@ -22,23 +25,28 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
+from random_models import random_encoder, random_gpt2
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from preftune.compute.device import choose_placement
-from preftune.data.prompt_sources import SHIPPED
+from preftune.config import Reward
+from preftune.run.recipes import read_config
 
 WORKERS = Path(__file__).resolve().parent / "speed"
 PEERS = {"old": "trl==1.12.0", "new": "trl"}
-TABLES = ("ppo", "long", "sample", "reward", "learn")
+TABLES = ("ppo", "long", "sample", "reward", "candidates", "race")
 LIKE_FOR_LIKE = {"ppo.critic": "separate", "reward.kind": "full"}
-RACE_BATCH, RACE_RATES = 32, (2e-4, 1e-4)
-# Side, job, the name of its learning rate, and other settings. Each is tried at every rate.
-RACERS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
-    "preftune": ("ours", "learn", "ppo.lr", {}),
-    "TRL GRPO": ("new", "learn_online", "learning_rate", {"method": "GRPO", "beta": 0.1}),
-    "TRL RLOO": ("new", "learn_online", "learning_rate", {"method": "RLOO", "beta": 0.15}),
-    "TRL 1.12.0 PPO": ("old", "learn_ppo", "learning_rate", {"kl_coef": 0.15, "num_ppo_epochs": 1, "lam": 1}),
+RACE_ENCODER = read_config("quickstart")[1]["reward.encoder"]
+RACE_BATCH, RACE_STEPS = 32, 44
+# Side, job and the settings to try.
+RACERS: dict[str, tuple[str, str, list[dict[str, float]]]] = {
+    "preftune": ("ours", "race", [{}]),
+    "TRL DPO": (
+        "new",
+        "race_dpo",
+        [{"learning_rate": 1e-4, "beta": 0.1}, {"learning_rate": 2e-4, "beta": 0.3}],
+    ),
+    "TRL RewardTrainer and GRPO": ("new", "race_grpo", [{"learning_rate": 2e-4}]),
 }
 
 
@@ -56,9 +64,12 @@ class Bench:
     model: str
     wheels: Path | None
     mixed_lengths: bool
+    encoder: str
+    lora: int
+    precision: str
 
     def __post_init__(self) -> None:
-        self.placement = choose_placement()
+        self.placement = choose_placement(precision=self.precision)
         self.ceiling = matmul_ceiling(*self.placement[:2])
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.model))
@@ -83,12 +94,13 @@ class Bench:
         command = [str(self.python(side)), str(WORKERS / ("ours.py" if side == "ours" else "peers.py"))]
         job |= {
             "model": self.model,
+            "lora": self.lora,
             "bf16": self.placement.dtype == torch.bfloat16,
             "started_at": time.time(),
         }
         done = subprocess.run([*command, json.dumps(job)], capture_output=True, text=True, cwd=self.scratch)
         if done.returncode:
-            print(f"{side} failed with status {done.returncode}: {done.stderr[-500:]}")
+            print(f"{side} failed with status {done.returncode}: {done.stderr[-1500:]}")
             return None
         return json.loads(done.stdout.splitlines()[-1])
 
@@ -100,7 +112,13 @@ class Bench:
         )
         peer = None
         for entry in entries:
-            result = self.run(entry.side, options=entry.options, mixed_lengths=self.mixed_lengths, **job)
+            result = self.run(
+                entry.side,
+                options=entry.options,
+                mixed_lengths=self.mixed_lengths,
+                encoder=self.encoder,
+                **job,
+            )
             if result is None:
                 continue
             peer = result if entry is entries[0] else peer
@@ -127,21 +145,55 @@ class Bench:
         entries = [
             Entry("TRL 1.12.0 PPOTrainer", "old", split, 27),
             Entry("preftune, like for like", "ours", LIKE_FOR_LIKE, 27),
-            Entry("preftune, value head on the trunk", "ours", {}, 14.67),
+            Entry("preftune, with its value head, reward head and encoder", "ours", {}, 14.67),
             Entry("the same with 4 replies a prompt", "ours", {"ppo.samples_per_prompt": 4}, 14.67, 0.25),
         ]
         self.table("PPO episodes, 4 epochs", entries, head_passes=10, replies=1, kind="ppo", **job)
 
-    def race(self, limit: float, rates: list[float]) -> None:
-        """A peer is stopped once it is slower than the quickest peer so far."""
-        print("\nSeconds of training to an 85% win rate within 10 nats (episodes, seconds, win rate, KL)\n")
-        for (name, (side, kind, key, settings)), rate in itertools.product(RACERS.items(), rates):
-            job = {"batch": RACE_BATCH, "steps": 1024 // RACE_BATCH, "options": settings | {key: rate}}
-            if result := self.run(side, kind=kind, limit_seconds=limit, **job):
-                seconds = result["seconds"]
-                outcome = f"{seconds:.0f} s" if seconds else f"not within {limit:.0f} s"
-                print(f"{name}, learning rate {rate:g}: {outcome} {result['checks']}", flush=True)
-                limit = min(limit, seconds) if seconds and side != "ours" else limit
+    def candidates(self, gguf: str | None) -> None:
+        entries = [Entry("transformers generate", "new", {}, 1), Entry("preftune", "ours", {}, 1, 0.25)]
+        job = {"kind": "sample", "batch": 1, "steps": 3, "prompt_tokens": 64, "reply_tokens": 128}
+        self.table("One question of 4 candidates", entries, 1, 4, **job)
+        if gguf:  # it draws no tokens, which favours it a little
+            command = [
+                "llama-batched-bench",
+                "-m",
+                gguf,
+                "-t",
+                str(torch.get_num_threads()),
+                "-c",
+                "1024",
+                "-kvu",
+            ]
+            shape = ["-pps", "-npp", "64", "-ntg", "128", "-npl", "4", "--output-format", "jsonl"]
+            done = subprocess.run([*command, *shape], capture_output=True, text=True, check=True)
+            print(f"| llama.cpp | {1 / json.loads(done.stdout.strip().splitlines()[-1])['t']:.3g} |")
+
+    def race(self, limit: float, seeds: int) -> None:
+        """The peers' settings are tried on the first seed, and the quickest runs the other seeds."""
+        print("\nSeconds from the picks to a 90% win rate within 10 nats (seen, seconds, win rate, KL)\n")
+
+        def attempt(name: str, settings: dict[str, float], seed: int) -> float:
+            (side, kind, _), job = RACERS[name], {"batch": RACE_BATCH, "steps": RACE_STEPS, "seed": seed}
+            result = self.run(
+                side, kind=kind, limit_seconds=limit, options=settings, encoder=RACE_ENCODER, **job
+            )
+            seconds = result and result["seconds"]
+            outcome = f"{seconds:.0f} s" if seconds else "not reached"
+            print(f"{name} {settings}, seed {seed}: {outcome} {result and result['checks']}", flush=True)
+            return seconds or math.inf
+
+        for seed in range(seeds):
+            attempt("preftune", {}, seed)
+        tries = [
+            (name, settings)
+            for name, (side, _, grid) in RACERS.items()
+            if side != "ours"
+            for settings in grid
+        ]
+        best = min(tries, key=lambda each: attempt(*each, 0))
+        for seed in range(1, seeds):
+            attempt(*best, seed)
 
 
 def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
@@ -155,43 +207,34 @@ def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(times)
 
 
-def random_gpt2(folder: Path) -> str:
-    """With a tokenizer of whole words, so that any reply keeps its length when it is read back."""
-    config, words = (
-        GPT2Config(bos_token_id=0, eos_token_id=0),
-        SHIPPED["story-openings"].read_text("utf-8").split(),
-    )
-    vocabulary = list(dict.fromkeys(["<end>", *words, *(f"w{n}" for n in range(config.vocab_size))]))
-    tokenizer = Tokenizer(
-        models.WordLevel({w: n for n, w in enumerate(vocabulary[: config.vocab_size])}, "<end>")
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return str(folder)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--mixed-lengths", action="store_true")
     parser.add_argument("--wheels", type=lambda path: Path(path).resolve())
-    parser.add_argument("--race-limit", type=float, default=240, help="seconds for each contender")
-    parser.add_argument("--race-rates", type=float, nargs="+", default=RACE_RATES, help="learning rates")
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK")
+    parser.add_argument("--gguf")
+    parser.add_argument("--batch", type=int, help="of the ppo table")
+    parser.add_argument("--race-limit", type=float, default=300, help="seconds for each contender")
+    parser.add_argument("--race-seeds", type=int, default=3)
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"no such table: {min(unknown)}")
-    tables = options.tables or TABLES[: -1 if options.wheels else None]  # the race needs real models
+    tables = options.tables or TABLES[:4]
     with tempfile.TemporaryDirectory() as scratch:
         model = random_gpt2(Path(scratch, "gpt2")) if options.wheels else options.model
-        bench = Bench(Path(scratch), model, options.wheels, options.mixed_lengths)
-        print(f"{model} on {bench.placement.device}: ceiling {bench.ceiling / 1e9:.0f} GFLOP/s")
+        encoder = random_encoder(Path(scratch, "encoder")) if options.wheels else Reward().encoder
+        given = options.wheels, options.mixed_lengths, encoder, options.lora, options.precision
+        bench = Bench(Path(scratch), model, *given)
+        device, dtype, _ = bench.placement
+        print(f"{model} on {device} in {dtype}: ceiling {bench.ceiling / 1e9:.0f} GFLOP/s")
         on_gpu = bench.placement.device.type == "cuda"
         short, batch = {"prompt_tokens": 64, "reply_tokens": 24}, 64 if on_gpu else 16
         if "ppo" in tables:
-            for size in (64, 512) if on_gpu else (16,):
-                bench.ppo(min(size, 256), batch=size, steps=3, **short)
+            for size in [options.batch] if options.batch else (64, 512) if on_gpu else [16]:
+                bench.ppo(min(size, 256), batch=size, steps=6 if on_gpu else 3, **short)
         if "long" in tables:
             bench.ppo(
                 16 if on_gpu else 2, batch=32 if on_gpu else 4, steps=2, prompt_tokens=500, reply_tokens=75
@@ -213,8 +256,10 @@ def main() -> None:
                 steps=4,
                 **short,
             )
-        if "learn" in tables:
-            bench.race(options.race_limit, options.race_rates)
+        if "candidates" in tables:
+            bench.candidates(options.gguf)
+        if "race" in tables:
+            bench.race(options.race_limit, options.race_seeds)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ from itertools import count
 
 import pytest
 import torch
-from conftest import metrics, save_tiny_model, to_do
+from conftest import metrics, to_do
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import PeftModel
+from tiny_models import save_tiny_model
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

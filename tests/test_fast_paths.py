@@ -4,11 +4,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from conftest import save_tiny_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_reward_model import picks_of, untrained
 from test_tuner import finish, make_tuner
+from tiny_models import save_tiny_model
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close

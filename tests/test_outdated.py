@@ -4,7 +4,8 @@ import os
 import shutil
 
 import pytest
-from conftest import metrics, save_tiny_model, stop_at, to_do, weights
+from conftest import metrics, stop_at, to_do, weights
+from tiny_models import save_tiny_model
 from torch.testing import assert_close
 
 from preftune import PreftuneError, Run, import_picks, run_all, run_stage

@@ -102,7 +102,7 @@ from preftune.reward.normalising import Samples, normalise
 from transformers import AutoModel
 
 rank = int(os.environ["RANK"])
-device._has_fast_bf16 = lambda chosen: rank == 0
+device._fast_precisions = lambda chosen: {"bf16"} if rank == 0 else set()
 memory.CPU_TOKENS = 2048 >> rank
 
 def decide():

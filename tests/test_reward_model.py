@@ -9,7 +9,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from conftest import save_tiny_model
+from tiny_models import save_tiny_model
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification, pipeline
 

@@ -4,7 +4,8 @@ import json
 import shutil
 
 import pytest
-from conftest import metrics, save_tiny_model, stop_at, to_do, weights
+from conftest import metrics, stop_at, to_do, weights
+from tiny_models import save_tiny_model
 from torch.testing import assert_close
 
 from preftune import Bench, PreftuneError, finish, restore, run_all

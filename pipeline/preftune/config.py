@@ -228,7 +228,7 @@ class Config(Section):
     seed: int = Field(default=0, ge=0)
     model: str = Field(default="distilbert/distilgpt2", min_length=1)
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     prompts: Prompts = Prompts()
     sampling: Sampling = Sampling()
     warm_start: WarmStart = WarmStart()

@@ -25,7 +25,9 @@ class Posterior:
     def information(self, questions: Questions) -> Tensor:
         """[question, candidate, D]: a square root of each question's Fisher information."""
         shares = questions.scores(self.weight).softmax(1)[..., None]
-        features = self.prior.scaled(questions.features).unflatten(0, (-1, CANDIDATES))
+        features = self.prior.scaled(questions.features[questions.rows].float()).unflatten(
+            0, (-1, CANDIDATES)
+        )
         return shares.sqrt() * (features - (shares * features).sum(1, keepdim=True))
 
     def variance(self, rows: Tensor) -> Tensor:

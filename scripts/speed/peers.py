@@ -1,4 +1,4 @@
-"""The peers' side of each job. `ppo` and `learn_ppo` need TRL 1.12.0, and the rest the current TRL.
+"""The peers' side of each job. `ppo` needs TRL 1.12.0, and the rest the current TRL.
 
 Each trains fp32 weights under bf16 autocast where that is fast, with fused Adam, without gradient
 checkpointing, and with the embedding tables frozen as preftune's are.
@@ -8,15 +8,27 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import torch
 from datasets import Dataset
 from goal import Goal
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    TrainerCallback,
+    TrainingArguments,
+)
 from work import DEVICE, TEMPERATURE, Clock, Job, serve
+
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(TrainingArguments, name)
+)
 
 
 class AfterStep(TrainerCallback):
@@ -53,7 +65,8 @@ def arguments(job: Job, **settings: Any) -> dict[str, Any]:
         "bf16": job.bf16,
         "use_cpu": DEVICE.type == "cpu",
         "optim": "adamw_torch_fused",
-        "activation_checkpointing": False,
+        CHECKPOINTING: False,
+        "seed": job.seed,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
@@ -68,30 +81,29 @@ def train(trainer: Any, should_stop: Callable[[int], object]) -> None:
         trainer.train()
 
 
-def ppo_trainer(job: Job, prompts: list[str], reward_model: Any, **settings: Any) -> Any:
+def ppo(job: Job) -> dict[str, Any]:
+    """With LoRA, the policy without its adapter is the reference, and the critic has an adapter too."""
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-    tokenizer = job.tokenizer()
-    data = Dataset.from_dict({"input_ids": tokenizer(prompts).input_ids})
+    clock, episodes, tokenizer = Clock(job), job.batch * job.steps, job.tokenizer()
+    data = Dataset.from_dict({"input_ids": tokenizer(job.prompts(episodes)).input_ids})
     fixed = {"response_length": job.reply_tokens, "temperature": TEMPERATURE, "num_sample_generations": 0}
-    return PPOTrainer(
-        args=PPOConfig(**arguments(job, **fixed, **settings)),
+    adapter = partial(LoraConfig, r=job.lora, lora_alpha=32, target_modules="all-linear")
+    critic = load(job, scalar=True)
+    if job.lora:
+        inject_adapter_in_model(adapter(), critic.base_model)
+    trainer = PPOTrainer(
+        args=PPOConfig(**arguments(job, **fixed, total_episodes=episodes, learning_rate=1e-6)),
         processing_class=tokenizer,
         model=load(job),
-        ref_model=load(job, trained=False),
-        reward_model=reward_model,
-        value_model=load(job, scalar=True),
+        ref_model=None if job.lora else load(job, trained=False),
+        reward_model=load(job, scalar=True, trained=False),
+        value_model=critic,
         train_dataset=data,
         eval_dataset=data,
+        peft_config=adapter(task_type="CAUSAL_LM") if job.lora else None,
     )
-
-
-def ppo(job: Job) -> dict[str, Any]:
-    clock, episodes, reward = Clock(job), job.batch * job.steps, load(job, scalar=True, trained=False)
-    train(
-        ppo_trainer(job, job.prompts(episodes), reward, total_episodes=episodes, learning_rate=1e-6),
-        clock.tick,
-    )
+    train(trainer, clock.tick)
     return clock.result()
 
 
@@ -106,75 +118,63 @@ def sample(job: Job) -> dict[str, Any]:
     return clock.result()
 
 
-def reward(job: Job) -> dict[str, Any]:
+def pairs(picks: list[tuple[str, list[str], int]]) -> Dataset:
+    rows = [
+        {"prompt": prompt, "chosen": texts[best], "rejected": text}
+        for prompt, texts, best in picks
+        for text in texts
+        if text != texts[best]
+    ]
+    return Dataset.from_list(rows)
+
+
+def reward_trainer(job: Job, data: Dataset, **settings: Any) -> Any:
     from trl import RewardConfig, RewardTrainer
 
-    pairs = [
-        {"prompt": prompt, "chosen": best, "rejected": other}
-        for prompt, (best, *others) in job.questions()
-        for other in others
-    ]
-    config = RewardConfig(**arguments(job, per_device_train_batch_size=3 * job.batch, num_train_epochs=1))
-    trainer = RewardTrainer(
-        load(job, scalar=True),
-        config,
-        train_dataset=Dataset.from_list(pairs),
-        processing_class=job.tokenizer(),
-    )
-    train(trainer, (clock := Clock(job)).tick)
+    config = RewardConfig(**arguments(job, num_train_epochs=1) | settings)
+    return RewardTrainer(load(job, scalar=True), config, train_dataset=data, processing_class=job.tokenizer())
+
+
+def reward(job: Job) -> dict[str, Any]:
+    data, clock = pairs([(*question, 0) for question in job.questions()]), Clock(job)
+    train(reward_trainer(job, data, per_device_train_batch_size=3 * job.batch), clock.tick)
     return clock.result()
 
 
-class TextReward(nn.Module):
-    """The race's reward, in the shape of the model that PPOTrainer expects."""
-
-    base_model_prefix = "backbone"
-
-    def __init__(self, goal: Goal) -> None:
-        super().__init__()
-        self.goal, self.score = goal, nn.Identity()
-
-    def backbone(self, input_ids: Tensor, **ignored: Any) -> Any:
-        replies = self.goal.tokenizer.batch_decode(input_ids[:, -self.goal.job.reply_tokens :])
-        scores = torch.tensor(self.goal.score(replies), device=DEVICE)
-        scores = (scores - self.goal.before.mean()) / self.goal.before.std()
-        return SimpleNamespace(hidden_states=[scores[:, None, None].expand(*input_ids.shape, 1)])
-
-
-def race(goal: Goal, trainer: Any, policy: Any) -> dict[str, Any]:
-    goal.start()
-    train(trainer, lambda step: goal.is_settled(step * goal.job.batch, policy.base_model.state_dict))
+def race(goal: Goal, trainer: Any) -> dict[str, Any]:
+    train(trainer, lambda step: goal.is_settled(step * goal.job.batch, trainer.model.base_model.state_dict))
     return goal.result
 
 
-def learn_ppo(job: Job) -> dict[str, Any]:
-    goal = Goal(job)
-    trainer = ppo_trainer(job, goal.prompts, TextReward(goal), total_episodes=job.batch * job.steps)
-    return race(goal, trainer, trainer.policy_model)
+def race_dpo(job: Job) -> dict[str, Any]:
+    from trl import DPOConfig, DPOTrainer
+
+    data = pairs((goal := Goal(job)).picks())
+    goal.start()
+    config, reference = DPOConfig(**arguments(job, num_train_epochs=2)), load(job, trained=False)
+    return race(
+        goal, DPOTrainer(load(job), reference, config, train_dataset=data, processing_class=job.tokenizer())
+    )
 
 
-def learn_online(job: Job) -> dict[str, Any]:
-    """GRPO or RLOO, on 4 replies a prompt."""
-    import trl
+def race_grpo(job: Job) -> dict[str, Any]:
+    """A reward model from the picks, and then GRPO on 4 replies a prompt."""
+    from trl import GRPOConfig, GRPOTrainer
 
-    goal, method = Goal(job), job.options.pop("method")
-    mean, spread = float(goal.before.mean()), float(goal.before.std())
-
-    def positivity(completions: list[str], **ignored: Any) -> list[float]:
-        return [(score - mean) / spread for score in goal.score(completions)]
-
+    data = pairs((goal := Goal(job)).picks())
+    goal.start()
+    (scorer := reward_trainer(job, data, learning_rate=1e-4)).train()
     settings = {"num_generations": 4, "max_completion_length": job.reply_tokens, "temperature": TEMPERATURE}
-    trainer = getattr(trl, f"{method}Trainer")(
+    trainer = GRPOTrainer(
         model=load(job),
-        reward_funcs=positivity,
-        args=getattr(trl, f"{method}Config")(
-            **arguments(job, **settings, max_steps=job.steps, disable_dropout=True)
-        ),
+        reward_funcs=scorer.model.eval(),
+        reward_processing_classes=job.tokenizer(),
+        args=GRPOConfig(**arguments(job, **settings, beta=0.1, max_steps=job.steps, disable_dropout=True)),
         train_dataset=Dataset.from_dict({"prompt": goal.prompts}),
         processing_class=job.tokenizer(),
     )
-    return race(goal, trainer, trainer.model)
+    return race(goal, trainer)
 
 
 if __name__ == "__main__":
-    serve(ppo, sample, reward, learn_ppo, learn_online)
+    serve(ppo, sample, reward, race_dpo, race_grpo)

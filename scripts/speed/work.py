@@ -25,12 +25,15 @@ class Job:
     model: str
     bf16: bool
     started_at: float
+    encoder: str = ""
+    lora: int = 0  # the rank
+    seed: int = 0
     batch: int = 16
     prompt_tokens: int = 64
     reply_tokens: int = 24
     mixed_lengths: bool = False
     steps: int = 3  # the first warms up, and counts as start-up
-    limit_seconds: float = 600  # of training, in the learning race
+    limit_seconds: float = 600  # of training, in the race
     options: dict[str, Any] = field(default_factory=dict)
 
     def tokenizer(self) -> Any:

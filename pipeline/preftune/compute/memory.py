@@ -22,11 +22,16 @@ M_MMAP_THRESHOLD, SMALLEST_ACTIVATION = -3, 256 << 10
 SIZED_FOR = 12 * 768  # layers times width, of GPT-2 124M
 
 
+def reading_tokens(device: torch.device) -> int:
+    """How many tokens a pass with no gradients takes at once."""
+    if device.type != "cuda":
+        return CPU_TOKENS
+    return CUDA_TOKENS_A_GIB * torch.cuda.get_device_properties(device).total_memory >> 30
+
+
 def microbatch_tokens(trunk: PreTrainedModel, wanted: int = 0) -> int:
-    """How many tokens a pass takes at once. By default, larger models and smaller GPUs get fewer."""
-    tokens = CPU_TOKENS
-    if trunk.device.type == "cuda":
-        tokens = CUDA_TOKENS_A_GIB * torch.cuda.get_device_properties(trunk.device).total_memory >> 30
+    """And a pass with gradients. By default, larger models and smaller GPUs get fewer."""
+    tokens = reading_tokens(trunk.device)
     return wanted or min(
         tokens, tokens * SIZED_FOR // (trunk.config.num_hidden_layers * trunk.config.hidden_size)
     )

@@ -12,6 +12,7 @@ from preftune.errors import PreftuneError
 
 BETA2 = 0.999
 CACHED_ELEMENTS = 2**20
+FP16_SCALE = 1024.0  # of the loss, so that small gradients do not vanish. It falls at each overflow
 
 
 class MasterAdam:
@@ -41,7 +42,10 @@ class MasterAdam:
         self._means = [torch.zeros_like(master) for master in self.masters]
         self._squares = [torch.zeros_like(master) for master in self.masters]
         self._sums: dict[int, Tensor] = {}  # of earlier microbatches' gradients
-        self._steps = 0
+        self._steps, self._scale = (
+            0,
+            FP16_SCALE if any(w.dtype == torch.float16 for w in self.weights) else 1.0,
+        )
         # On a CPU, each tensor is converted, stepped and rounded while it is still in the cache.
         is_cpu = self.masters[0].is_cpu and sum(map(Tensor.numel, self.masters)) > CACHED_ELEMENTS
         everything = range(len(self.weights))
@@ -51,24 +55,31 @@ class MasterAdam:
     def backward(self, loss: Tensor) -> None:
         """Microbatches add up in fp32."""
         self._bank_gradients()
-        loss.backward()
+        (loss if self._scale == 1 else loss * self._scale).backward()
 
     @torch.no_grad()
     def step(self) -> float:
-        """Apply and clear the gradients, summed over the ranks. Returns their norm before clipping."""
+        """Apply and clear the gradients, summed over the ranks. Returns their norm before clipping.
+
+        A step whose scaled fp16 gradients overflow is skipped, and gives 0.
+        """
         gradients = self._take_gradients()
-        norm = _norm(gradients)
+        norm = _norm(gradients) / self._scale
+        if not math.isfinite(norm) and self._scale > 1:
+            self._scale /= 4
+            return 0
         if not math.isfinite(norm):
             raise PreftuneError("the gradient is not finite: lower the learning rate")
         self._steps += 1
-        steps = self.masters[0].new_tensor(self._steps)
+        steps = self.masters[0].new_full((), self._steps)
+        factor = (self.max_grad_norm / norm if norm > self.max_grad_norm else 1) / self._scale
         for group in self._groups:
             masters, means, squares = (
                 [part[i] for i in group] for part in (self.masters, self._means, self._squares)
             )
             clipped = [self._as_fp32(gradients[index]) for index in group]
-            if norm > self.max_grad_norm:
-                torch._foreach_mul_(clipped, self.max_grad_norm / norm)
+            if factor != 1:
+                torch._foreach_mul_(clipped, factor)
             torch._fused_adam_(
                 masters,
                 clipped,
@@ -88,14 +99,15 @@ class MasterAdam:
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        return {"masters": self.masters, "means": self._means, "squares": self._squares, "steps": self._steps}
+        tensors = {"masters": self.masters, "means": self._means, "squares": self._squares}
+        return tensors | {"steps": self._steps, "scale": self._scale}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in ("masters", "means", "squares"):
             for ours, saved in zip(self.state_dict()[name], state[name], strict=True):
                 ours.copy_(saved)
-        self._steps = state["steps"]
+        self._steps, self._scale = state["steps"], min(self._scale, state.get("scale", FP16_SCALE))
         self._round_masters(range(len(self.weights)))
 
     @torch.no_grad()
@@ -109,9 +121,8 @@ class MasterAdam:
         torch._foreach_zero_(self._means)
 
     def _round_masters(self, indices: Iterable[int]) -> None:
-        for index in indices:
-            if self.weights[index].dtype != torch.float32:
-                self.weights[index].copy_(self.masters[index])
+        if narrow := [index for index in indices if self.weights[index].dtype != torch.float32]:
+            torch._foreach_copy_([self.weights[i] for i in narrow], [self.masters[i] for i in narrow])
 
     def _as_fp32(self, gradient: Tensor) -> Tensor:
         if self._scratch is None or gradient.dtype == torch.float32:
@@ -127,7 +138,7 @@ class MasterAdam:
 
     def _take_gradients(self) -> list[Tensor]:
         """A lone microbatch's stay in their own precision, which spares a full fp32 copy."""
-        if self._sums or ranks.size() > 1:
+        if self._sums or ranks.size() > 1 or self._scale > 1:
             self._bank_gradients()
         gradients = []
         for index, weight in enumerate(self.weights):

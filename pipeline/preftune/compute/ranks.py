@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torch import Tensor
 from preftune.errors import PreftuneError
 
 IDLE_LIMIT = timedelta(days=365)  # the other ranks wait for as long as people label
+BUCKET_ELEMENTS = 1 << 24  # summed in one exchange
 
 _channel: Any = None  # carries Python objects between the processes; None when there is one
 _objects: dict[int, Any] = {}
@@ -43,7 +45,7 @@ def share[Items: (Sequence[Any], Tensor)](items: Items) -> Items:
 def spread[Items: (Sequence[Any], Tensor), T](
     function: Callable[[Items], Sequence[T]], items: Items
 ) -> list[T]:
-    """`function(items)`, with each rank doing its share. Tensors in the results must be on the CPU."""
+    """`function(items)`, with each rank doing its share. Among several, tensors come back on the CPU."""
     if size() == 1:
         return list(function(items)) if len(items) else []
     mine = share(items)
@@ -67,15 +69,29 @@ def gathered[T](value: T) -> list[T]:
     if size() == 1:
         return [value]
     values: list[Any] = [None] * size()
-    dist.all_gather_object(values, value, _channel)
+    dist.all_gather_object(values, on_cpu(value), _channel)
     return values
+
+
+def on_cpu(value: Any) -> Any:
+    """With new lists and dicts. Every reader would put a pickled GPU tensor on the writer's GPU."""
+    if isinstance(value, Tensor):
+        return value.cpu()
+    if isinstance(value, dict):
+        return {key: on_cpu(each) for key, each in value.items()}
+    return list(map(on_cpu, value)) if isinstance(value, list) else value
 
 
 def add_up(*tensors: Tensor) -> None:
     """Replace each tensor by its sum over the ranks."""
-    if size() > 1:
-        for pending in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
-            pending.wait()
+    if size() == 1:
+        return
+    buckets = (total // BUCKET_ELEMENTS for total in itertools.accumulate(map(Tensor.numel, tensors)))
+    for _, members in itertools.groupby(zip(buckets, tensors, strict=True), key=itemgetter(0)):
+        bucket = [tensor for _, tensor in members]
+        dist.all_reduce(flat := torch.cat([tensor.flatten() for tensor in bucket]))
+        for tensor, total in zip(bucket, flat.split([*map(Tensor.numel, bucket)]), strict=True):
+            tensor.copy_(total.view_as(tensor))
 
 
 class Shared[T]:

@@ -163,7 +163,7 @@ def round_weights(trunk: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pl
     exact_states, exact_weights = states(), [weight.data for weight in trunk.parameters()]
     for weight in trunk.parameters():
         weight.data = weight.data.to(placement.dtype)
-    error = ((exact_states - states()).std(0) / exact_states.std(0)).median()
+    error = ((exact_states - states()).std(0) / exact_states.std(0)).median().nan_to_num(1)  # fp16 overflows
     if max(ranks.gathered(float(error))) > ROUNDING_TOLERANCE and not placement.forced:
         for weight, exact in zip(trunk.parameters(), exact_weights, strict=True):
             weight.data = exact

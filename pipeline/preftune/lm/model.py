@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from preftune.compute.device import Placement, placement
+from preftune.compute.device import Placement, placement, sent
 from preftune.config import Chat, Config
 from preftune.lm.adapters import add_adapter, load_adapter
 from preftune.lm.base import Base, Source, copy_sharing_frozen, frozen_base
@@ -34,6 +35,7 @@ class LanguageModel:
     exact_weights: dict[str, Tensor]  # of the trainable part before rounding; empty when frozen
     base: Base | None = None  # under LoRA
     is_adapted: bool = False  # whether it began with a saved adapter
+    is_replayable: bool | None = None  # whether a step of decoding can be recorded; None until one is tried
 
     @classmethod
     def load(
@@ -96,8 +98,14 @@ class LanguageModel:
     def logprobs(self, groups: Sequence[Group]) -> ReplyLogprobs:
         states, tokens, mask = reply_states(self.trunk, groups, share=self.share_prompts)
         states = states[:, :-1]
-        real = self.head.logprobs(states[mask], tokens[mask])
-        return ReplyLogprobs(real.new_zeros(mask.shape).masked_scatter(mask, real), states, mask)
+        # Indexing by the mask would make the host wait for a GPU, once in each direction.
+        replies, width = [reply for group in groups for reply in group.replies], mask.shape[1]
+        places = [row * width + step for row, reply in enumerate(replies) for step in range(len(reply))]
+        real = sent(torch.tensor(places, dtype=torch.long), mask.device)
+        values = self.head.logprobs(states.flatten(0, 1).index_select(0, real), tokens.flatten()[real])
+        return ReplyLogprobs(
+            values.new_zeros(mask.numel()).index_copy(0, real, values).view_as(mask), states, mask
+        )
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:

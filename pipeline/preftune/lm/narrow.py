@@ -24,9 +24,14 @@ class NarrowLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype == self.weight.dtype:
             return super().forward(input)
-        output = _WidenedProduct.apply(input.reshape(-1, self.in_features), self.weight)
+        output = widened_product(input.reshape(-1, self.in_features), self.weight)
         output = output.unflatten(0, input.shape[:-1])
         return output if self.bias is None else output + self.bias
+
+
+def widened_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.float().T`, for a frozen `weight`."""
+    return _WidenedProduct.apply(inputs, weight)
 
 
 class _WidenedProduct(torch.autograd.Function):

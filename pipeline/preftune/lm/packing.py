@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
+from preftune.compute.device import sent
 from preftune.lm import cpu_kernels
 
 SHARED, PADDING = 0, -1  # in place of a prompt's or a reply's number, which count from 1
@@ -108,8 +109,10 @@ def reply_states(trunk: PreTrainedModel, groups: Sequence[Group], *, share: bool
                     next(reply_cells)[: 1 + len(tokens)] = row * width + np.append(prompt_end - 1, columns)
                 end += len(tokens)
 
+    device = trunk.device
+
     def on_device(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(trunk.device)
+        return sent(torch.from_numpy(array), device)
 
     # With one reply a row, the padding is on the right and causal attention hides it.
     shared = len(rows) < len(lengths)

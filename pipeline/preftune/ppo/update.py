@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from preftune.compute import ranks
+from preftune.compute.device import sent
 from preftune.compute.optimizer import MasterAdam
 from preftune.ppo.losses import policy_loss, value_loss
 
@@ -60,15 +61,16 @@ def update(
     generator: torch.Generator,
 ) -> UpdateStats:
     """Train on `experience`. `predict` maps row numbers to the policy's current outputs there."""
-    row_count, size = len(experience.mask), settings.microbatch_rows
+    row_count, size, device = len(experience.mask), settings.microbatch_rows, experience.mask.device
     totals, norms = experience.advantages.new_zeros(4), []
     for _ in range(settings.epochs):
         order = torch.randperm(row_count, generator=generator)
         for minibatch in order.tensor_split(min(settings.minibatches, row_count)):
-            step_count = experience.mask[minibatch].sum().clamp(min=1)
+            step_count = experience.mask[sent(minibatch, device)].sum().clamp(min=1)
             # Sorting keeps the caller's order, in which it may have put rows of like size together.
             for rows in microbatches(ranks.share(minibatch.sort().values), size):
-                old = Experience(*(field[rows] for field in experience))
+                places = sent(rows, device)
+                old = Experience(*(field[places] for field in experience))
                 loss, measured = _summed_loss(predict(rows), old, settings)
                 optimizer.backward(loss / step_count)
                 totals += measured / step_count

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AutoModel
 
 from preftune.compute.device import Placement
+from preftune.compute.memory import reading_tokens
 from preftune.data.conversations import as_messages
 from preftune.errors import PreftuneError
 from preftune.lm.loading import (
@@ -19,8 +20,6 @@ from preftune.lm.loading import (
     round_weights,
 )
 from preftune.lm.packing import in_batches, masked_mean
-
-BATCH_TOKENS = 2048
 
 
 class Reader:
@@ -47,7 +46,8 @@ class Reader:
             ).to(self.model.device)
             return pool(self.model(**inputs), inputs["attention_mask"])
 
-        return torch.stack(in_batches(read_batch, [*map(len, encoded)], BATCH_TOKENS if self.can_pad else 0))
+        budget = reading_tokens(self.model.device) if self.can_pad else 0
+        return torch.stack(in_batches(read_batch, [*map(len, encoded)], budget))
 
 
 def check_encoder(name: str) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from preftune.compute import ranks
+from preftune.lm.narrow import widened_product
 from preftune.ppo.preference import choice_loss
 from preftune.reward.lessons import Lesson
 from preftune.reward.model import Views
@@ -22,30 +23,48 @@ USUAL_WEIGHT = 0.02  # how far that guess counts, in degrees of freedom
 LEAST_NOISE = 0.05  # or picks that are easy to fit would switch the prior off; pure noise has 0.25
 EVIDENCE_STEPS = 5
 BLOCKS, BLOCK_CANDIDATES = 8, 1024  # estimating the widths takes time cubic in a block's size
+EXACT_BYTES = 1 << 27
 LOGIT_VARIANCE = 3.0  # from that share to the variance of the view's part in the score
 
 
 class Questions(NamedTuple):
-    features: Tensor  # [candidate, D]
+    features: Tensor  # [row, D], centred within each question; in bf16 past `EXACT_BYTES`
+    rows: Tensor  # [candidate]: a large part of the questions shares the features of all
     counts: Tensor  # [question]
     best: Tensor  # [question]
     views: Views
 
     @classmethod
     def of(cls, features: Tensor, picks: Sequence[Lesson], views: Views) -> Self:
-        return cls(centred(features, counts := candidate_counts(picks)), counts, winners(picks), views)
+        return cls.of_centred(centred(features, candidate_counts(picks)), picks, views)
+
+    @classmethod
+    def of_centred(cls, features: Tensor, picks: Sequence[Lesson], views: Views) -> Self:
+        return cls(features, torch.arange(len(features)), candidate_counts(picks), winners(picks), views)
 
     def where(self, chosen: Tensor) -> "Questions":
-        rows = chosen.repeat_interleave(self.counts)
-        return Questions(self.features[rows], self.counts[chosen], self.best[chosen], self.views)
+        features, rows = self.features, self.rows[chosen.repeat_interleave(self.counts)]
+        if feature_dtype(len(rows), self.views) == torch.float32:
+            features, rows = features[rows].float(), torch.arange(len(rows))
+        return Questions(features, rows, self.counts[chosen], self.best[chosen], self.views)
 
     def picked(self) -> Tensor:
         """[candidate]: 1 for a winner and 0 for the others, centred."""
-        rows = self.counts.cumsum(0) - self.counts + self.best
-        return centred(torch.zeros(len(self.features)).index_fill(0, rows, 1), self.counts)
+        places = self.counts.cumsum(0) - self.counts + self.best
+        return centred(torch.zeros(len(self.rows)).index_fill(0, places, 1), self.counts)
+
+    def products(self, weight: Tensor) -> Tensor:
+        """[candidate], on the CPU. The features stay where they were made."""
+        weight, is_exact = weight.to(self.features.device), self.features.dtype == torch.float32
+        values = self.features @ weight if is_exact else widened_product(weight[None], self.features)[0]
+        return values.cpu()[self.rows]
 
     def scores(self, weight: Tensor) -> Tensor:
-        return by_question(self.features @ weight, self.counts)
+        return by_question(self.products(weight), self.counts)
+
+
+def feature_dtype(rows: int, views: Views) -> torch.dtype:
+    return torch.float32 if 4 * rows * sum(views.sizes) <= EXACT_BYTES else torch.bfloat16
 
 
 class Prior(NamedTuple):
@@ -86,11 +105,14 @@ def fit_weights(questions: Questions, prior: Prior | None = None) -> Tensor:
 
 
 def estimate_prior(questions: Questions) -> Prior:
-    stride, numbers = math.ceil(len(questions.features) / BLOCK_CANDIDATES), torch.arange(len(questions.best))
+    stride, numbers = math.ceil(len(questions.rows) / BLOCK_CANDIDATES), torch.arange(len(questions.best))
     blocks = [
         questions.where(numbers % stride == start) for start in range(min(stride, len(numbers), BLOCKS))
     ]
-    features, (sizes, meaning) = torch.cat([block.features for block in blocks]), questions.views
+    features, (sizes, meaning) = (
+        torch.cat([b.features[b.rows].float().cpu() for b in blocks]),
+        questions.views,
+    )
     # A taste is likelier to lie along the directions in which the replies' meanings differ most.
     meanings = features[:, sum(sizes) - meaning :]
     energies, directions = torch.linalg.eigh(meanings.T @ meanings / len(meanings))
@@ -99,7 +121,7 @@ def estimate_prior(questions: Questions) -> Prior:
     mixed = prior.scaled(features)
     spreads = mixed.square().mean(0).sqrt().split(sizes)
     prior.widths.div_(torch.cat([s.maximum(s.mean()).clamp(min=1e-6) * len(s) ** 0.5 for s in spreads]))
-    scaled = (mixed * prior.widths).split([len(block.features) for block in blocks])
+    scaled = (mixed * prior.widths).split([len(block.rows) for block in blocks])
     variances = _view_variances([b._replace(features=part) for b, part in zip(blocks, scaled, strict=True)])
     prior.widths.mul_((LOGIT_VARIANCE * variances).sqrt().repeat_interleave(torch.tensor(sizes)))
     return prior
@@ -142,10 +164,10 @@ def cross_validate(
     questions: Questions, folds: Tensor, generator: torch.Generator
 ) -> list[tuple[int, Tensor]]:
     """Every question's scores from a head that never saw its fold, for growing numbers of picks."""
-    scores, sizes = torch.empty(len(CURVE_SHARES), len(questions.features)), torch.zeros(len(CURVE_SHARES))
+    scores, sizes = torch.empty(len(CURVE_SHARES), len(questions.rows)), torch.zeros(len(CURVE_SHARES))
     for fold in folds.unique():
         held = (folds == fold).repeat_interleave(questions.counts)
         for point, (size, weight) in enumerate(growing_fits(questions, folds != fold, generator)):
-            scores[point, held] = questions.features[held] @ weight
+            scores[point, held] = questions.products(weight)[held]
             sizes[point] += size / len(folds.unique())
     return [(round(float(n)), by_question(s, questions.counts)) for n, s in zip(sizes, scores, strict=True)]

@@ -24,7 +24,7 @@ from transformers import AutoModel, PreTrainedModel, PreTrainedTokenizerBase
 
 from preftune.compute import ranks
 from preftune.compute.device import Placement, choose_placement
-from preftune.compute.memory import microbatch_tokens
+from preftune.compute.memory import reading_tokens
 from preftune.config import Chat, Reward
 from preftune.data.conversations import Messages, pack
 from preftune.data.files import read_json, write_json
@@ -42,7 +42,6 @@ from preftune.reward.surface import SURFACE_VIEWS, surface
 MAX_REPLIES_A_ROW = 8
 CUE = '" That is so'
 QUESTION = "Good reply? Yes or no."  # the cue, for a chat model that reads for relevance
-READING_TOKENS = 2048  # a pass with no gradients needs little memory
 
 
 class Views(NamedTuple):
@@ -102,7 +101,7 @@ class RewardModel:
             self.views = Views([*sizes, *[1] * self.relevance, encoder.width], encoder.width)
         self.head = ScalarHead(sum(self.views.sizes)).to(trunk.device)
         self.share_prompts = can_share_prompts(trunk)
-        self.batch_tokens = max(microbatch_tokens(trunk), READING_TOKENS)
+        self.batch_tokens = reading_tokens(trunk.device)
         self.exact_weights: list[Tensor] = []  # of the trunk's trainable part, before rounding
 
     @classmethod

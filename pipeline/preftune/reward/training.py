@@ -15,7 +15,7 @@ from preftune.config import Reward
 from preftune.lm.packing import batches_by_size
 from preftune.ppo.preference import choice_loss
 from preftune.results import Validation
-from preftune.reward.head import Questions, cross_validate, fit_weights, growing_fits
+from preftune.reward.head import Questions, cross_validate, feature_dtype, fit_weights, growing_fits
 from preftune.reward.lessons import Lesson, prompts_of
 from preftune.reward.model import RewardModel
 from preftune.reward.normalising import Samples, normalise
@@ -25,13 +25,14 @@ from preftune.reward.validation import (
     assign_folds,
     by_question,
     candidate_counts,
+    centred,
     subject,
     validate,
     winners,
 )
 
 MAX_VALIDATION_PICKS = 1000
-FEATURE_CHUNK = 128
+CHUNK_PICKS, TOKENS_A_PICK = 128, 64  # a chunk should fill several passes
 Show = Callable[[float], None]  # takes the share of the work that is done
 
 
@@ -54,13 +55,14 @@ def fit_head_then_trunk(
 ) -> Validation:
     """The tuned trunk stays only if it beats the head alone on picks that neither has seen."""
     held, training, validation = _set_aside(picks, generator)
-    held_questions, curve = questions.where(held), []
-    for size, weight in growing_fits(questions, ~held, generator):
-        curve.append((size, held_questions.scores(weight)))
+    fits = list(growing_fits(questions, ~held, generator))
+    curve, weight = [(size, questions.where(held).scores(fit)) for size, fit in fits], fits[-1][1]
+    fixed = questions.scores(weight.where(torch.arange(len(weight)) >= model.trunk_width, 0))
+    head_alone = fit_weights(questions)
+    del questions  # training needs its memory
     # The head has its own scale for each feature, which Adam's equal steps would wreck.
     model.head.requires_grad_(False).weight.copy_(weight)
-    width, untuned = model.trunk_width, [exact.to("cpu", copy=True) for exact in model.exact_weights]
-    fixed = by_question(questions.features[:, width:] @ weight[width:], questions.counts)
+    untuned = [exact.to("cpu", copy=True) for exact in model.exact_weights]
     train_on(model, training, settings, generator, lambda share: show(0.8 * share), fixed=fixed[~held])
     tuned = _scores(model, validation, fixed[held])
     pays, scores = choose_and_score(curve[-1][1], tuned, validation)
@@ -69,7 +71,7 @@ def fit_head_then_trunk(
         train_on(model, validation, settings, generator, lambda s: show(0.8 + 0.2 * s), lr, fixed[held])
     else:
         model.set_trunk(untuned)
-        model.head.weight.copy_(fit_weights(questions))
+        model.head.weight.copy_(head_alone)
     return validate([*curve[:-1], (len(training), scores)], validation).but(trunk_is_tuned=pays)
 
 
@@ -147,18 +149,27 @@ def normalise_head(model: RewardModel, samples: Samples) -> None:
 def frozen_questions(
     model: RewardModel, picks: Sequence[Lesson], show: Show = lambda share: None
 ) -> Questions:
-    return Questions.of(frozen_features(model, picks, show), picks, model.views)
+    """Each chunk goes straight to its place, since the whole can take gigabytes."""
+    rows, end = sum(len(pick.candidates) for pick in picks), 0
+    features = model.head.weight.new_empty(
+        rows, sum(model.views.sizes), dtype=feature_dtype(rows, model.views)
+    )
+    for start in range(0, len(picks), size := _picks_a_chunk(model)):
+        chunk = picks[start : start + size]
+        part = centred(frozen_features(model, chunk), candidate_counts(chunk))
+        features[end : (end := end + len(part))] = part
+        show((start + len(chunk)) / len(picks))
+    return Questions.of_centred(features, picks, model.views)
 
 
 @torch.no_grad()
-def frozen_features(model: RewardModel, picks: Sequence[Lesson], show: Show = lambda share: None) -> Tensor:
-    """[candidate, D], on the CPU."""
-    chunks = []
-    for start in range(0, len(picks), FEATURE_CHUNK):
-        chunk = picks[start : start + FEATURE_CHUNK]
-        chunks += ranks.spread(lambda share: [model.features(*_texts(share)).cpu()], chunk)
-        show((start + len(chunk)) / len(picks))
-    return torch.cat(chunks)
+def frozen_features(model: RewardModel, picks: Sequence[Lesson]) -> Tensor:
+    """[candidate, D]."""
+    return torch.cat(ranks.spread(lambda share: [model.features(*_texts(share))], picks))
+
+
+def _picks_a_chunk(model: RewardModel) -> int:
+    return max(CHUNK_PICKS, ranks.gathered(model.batch_tokens)[0] // TOKENS_A_PICK)
 
 
 def _set_aside(
@@ -177,7 +188,7 @@ def _scores(model: RewardModel, picks: Sequence[Lesson], fixed: Tensor | None = 
         scores = _trunk_scores(model, [picks[i] for i in chosen], None if fixed is None else fixed[chosen])
         return scores.cpu().unbind()
 
-    chunks = torch.arange(len(picks)).split(FEATURE_CHUNK)
+    chunks = torch.arange(len(picks)).split(_picks_a_chunk(model))
     return pad_sequence([row for chunk in chunks for row in ranks.spread(rows, chunk)], True, -math.inf)
 
 

@@ -52,8 +52,9 @@ def candidate_counts(picks: Sequence[Lesson]) -> Tensor:
 
 def centred(values: Tensor, counts: Tensor) -> Tensor:
     """Takes each question's mean off its candidates' rows. The loss sees only their differences."""
-    means = torch.segment_reduce(values, "mean", lengths=counts)
-    return means.neg_().repeat_interleave(counts, 0).add_(values)  # in place: the features can be large
+    questions = torch.arange(len(counts)).repeat_interleave(counts).to(values.device)
+    sums = values.new_zeros(len(counts), *values.shape[1:]).index_put_((questions,), values, accumulate=True)
+    return values - (sums / counts.to(values).view(-1, *[1] * (values.ndim - 1)))[questions]
 
 
 def validate(curve: Sequence[tuple[int, Tensor]], picks: Sequence[Lesson]) -> Validation:

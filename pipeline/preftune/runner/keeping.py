@@ -3,6 +3,7 @@
 import shutil
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from preftune.config import Config
 from preftune.console import say, warn
@@ -37,8 +38,8 @@ def _background(config: Config, records: Records, course: Course) -> Background:
     )
 
 
-def write_checkpoint(out: Path, tuner: Tuner, course: Course, saved: Saved) -> Checkpoint:
-    course = course.but(end=tuner.iteration)
+def write_checkpoint(out: Path, tuner: dict[str, Any], course: Course, saved: Saved) -> Checkpoint:
+    course = course.but(end=tuner["iteration"])
     save_checkpoint(out / CHECKPOINT, name := digest(course.model_dump()), tuner)
     return Checkpoint(name=name, course=course, saved=saved)
 
@@ -57,7 +58,7 @@ def add_version(
         files = run.hasher.tree(out)
         save_trained(out.parent / "trained", tuner)
         trained = versions.add_file(out.parent / "trained", may_share=True)
-        checkpoint = write_checkpoint(out, tuner, course, saved).but(is_kept=True)
+        checkpoint = write_checkpoint(out, tuner.state_dict(), course, saved).but(is_kept=True)
         record = TuningRecord(
             course=checkpoint.course,
             files=files,

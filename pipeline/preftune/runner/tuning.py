@@ -18,7 +18,6 @@ from preftune.runner import models
 from preftune.runner.keeping import add_version, bring_back, repair_current, secure_current, write_checkpoint
 from preftune.stages.ppo import Job, cut_short, tune
 from preftune.tuning.checkpoints import Trained, load_checkpoint, load_trained
-from preftune.tuning.tuner import Tuner
 
 
 class Unusable(PreftuneError):
@@ -53,7 +52,7 @@ def tune_round(run: Run, plan: Plan, this: Round, judge: Scorer | None) -> None:
         config.ppo.iterations + this.extra,
     )
 
-    def save(tuner: Tuner) -> None:
+    def save(tuner: dict[str, Any]) -> None:
         with run.scratch() as out:
             run.commit(run.state.but(checkpoint=write_checkpoint(out, tuner, course, run.saved)))
 

@@ -22,7 +22,7 @@ from preftune.results import Split, TuningResult
 from preftune.reward.classifier import load_scorer
 from preftune.reward.model import RewardModel
 from preftune.reward.normalising import normalise, reference_samples
-from preftune.tuning.checkpoints import Trained
+from preftune.tuning.checkpoints import Trained, saving
 from preftune.tuning.checks import Checker
 from preftune.tuning.export import Export
 from preftune.tuning.health import Verdict, prefer_shorter
@@ -43,7 +43,7 @@ class Job(NamedTuple):
     budget: int  # the iteration at which the learning rate would reach 0
 
 
-def tune(job: Job, brake: Brake, logs: Path, save: Callable[[Tuner], None]) -> Tuner:
+def tune(job: Job, brake: Brake, logs: Path, save: Callable[[dict[str, Any]], None]) -> Tuner:
     """The brake stops it at a checkpoint."""
     shared, settings = _begin(job), job.config.ppo
     tuner, saved_at = shared.local, time.monotonic()
@@ -51,6 +51,7 @@ def tune(job: Job, brake: Brake, logs: Path, save: Callable[[Tuner], None]) -> T
     with (
         metrics_log(logs, job.config, tuner.history) as log,
         progress("PPO", tuner.end * settings.batch, tuner.episodes) as show,
+        saving(save) as checkpoint,
     ):
         while not tuner.is_finished:
             metrics = shared.call(Tuner.iterate)
@@ -59,7 +60,7 @@ def tune(job: Job, brake: Brake, logs: Path, save: Callable[[Tuner], None]) -> T
             show(tuner.episodes, f"reward {metrics['reward']:+.2f}  KL {metrics['kl']:.1f}")
             is_due = brake.is_on or time.monotonic() - saved_at >= settings.checkpoint_seconds
             if is_due and not tuner.is_finished:
-                save(tuner)
+                checkpoint(tuner)
                 saved_at = time.monotonic()
                 brake.check()
     shared.call(Tuner.end_round)

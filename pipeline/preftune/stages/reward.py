@@ -100,9 +100,13 @@ def _fit(job: Job, show: training.Show = lambda share: None) -> tuple[RewardMode
         training.normalise_head(model, samples)
         validation = training.fine_tune(model, picks, settings, generator, show)
     elif tunes_trunk:
-        questions = training.frozen_questions(model, picks, lambda share: show(share / 4))
         validation = training.fit_head_then_trunk(
-            model, picks, questions, settings, generator, lambda share: show((1 + 3 * share) / 4)
+            model,
+            picks,
+            training.frozen_questions(model, picks, lambda share: show(share / 4)),  # which it frees
+            settings,
+            generator,
+            lambda share: show((1 + 3 * share) / 4),
         )
     else:
         validation = training.fit_head(model, picks, training.frozen_questions(model, picks, show), generator)

@@ -2,6 +2,9 @@
 
 import json
 import pickle
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from preftune.compute.ranks import on_cpu
 from preftune.console import warn
 from preftune.tuning.tuner import Tuner
 
@@ -19,9 +23,32 @@ class Trained(NamedTuple):
     notes: dict[str, Any]
 
 
-def save_checkpoint(path: Path, name: str, tuner: Tuner) -> None:
+def save_checkpoint(path: Path, name: str, tuner: dict[str, Any]) -> None:
     with path.open("wb") as file:  # given a path, torch would hide the cause of a failed write
-        torch.save({"inputs": name, "tuner": tuner.state_dict()}, file)
+        torch.save({"inputs": name, "tuner": tuner}, file)
+
+
+@contextmanager
+def saving(save: Callable[[dict[str, Any]], None]) -> Iterator[Callable[[Tuner], None]]:
+    """A GPU trains on while a copy of its state is written. A CPU has no memory to spare for one."""
+    writes: list[Future[None]] = []
+
+    def finish() -> None:
+        while writes:
+            writes.pop().result()
+
+    def begin(tuner: Tuner) -> None:
+        finish()
+        if tuner.policy.trunk.device.type == "cpu":
+            save(tuner.state_dict())
+        else:
+            writes.append(writer.submit(save, on_cpu(tuner.state_dict())))
+
+    with ThreadPoolExecutor(1) as writer:
+        try:
+            yield begin
+        finally:
+            finish()
 
 
 def load_checkpoint(path: Path) -> dict[str, Any] | None:

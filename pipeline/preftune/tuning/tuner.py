@@ -226,16 +226,16 @@ class Tuner:
 
     def _measure(self, groups: list[Group], rows: Tensor, keep: bool) -> Tensor:
         """π's log-probabilities, the values, and ρ's log-probabilities."""
-        chosen = [groups[row] for row in rows]
+        chosen = [groups[row] for row in rows.tolist()]
         reference = self._by_prompt(self.reference.logprobs(chosen).logprobs)
         with torch.set_grad_enabled(keep):
             prediction = self._predict(chosen)
         self._kept = prediction if keep else None
-        return torch.stack([prediction.logprobs, prediction.values, reference]).cpu()
+        return torch.stack([prediction.logprobs, prediction.values, reference]).detach()
 
     def _predict_again(self, groups: list[Group], rows: Tensor) -> Prediction:
         kept, self._kept = self._kept, None
-        return kept or self._predict([groups[row] for row in rows])
+        return kept or self._predict([groups[row] for row in rows.tolist()])
 
     def _predict(self, groups: list[Group]) -> Prediction:
         logprobs, states, _ = self.policy.logprobs(groups)
