@@ -14,6 +14,7 @@ Each TRL gets a venv that adds only itself, so that all sides run on one PyTorch
 import argparse
 import json
 import math
+import os
 import site
 import subprocess
 import sys
@@ -98,7 +99,13 @@ class Bench:
             "bf16": self.placement.dtype == torch.bfloat16,
             "started_at": time.time(),
         }
-        done = subprocess.run([*command, json.dumps(job)], capture_output=True, text=True, cwd=self.scratch)
+        ours_only = (
+            () if side == "ours" else ("OMP_WAIT_POLICY", "THP_MEM_ALLOC_ENABLE")
+        )  # preftune sets them
+        env = {key: value for key, value in os.environ.items() if key not in ours_only}
+        done = subprocess.run(
+            [*command, json.dumps(job)], capture_output=True, text=True, cwd=self.scratch, env=env
+        )
         if done.returncode:
             print(f"{side} failed with status {done.returncode}: {done.stderr[-1500:]}")
             return None

@@ -106,8 +106,12 @@ def test_prompts_behind_one_opening_have_the_states_that_they_have_alone(tiny_ch
     assert ours.tokens[ours.mask].equal(plain.tokens[plain.mask])
 
 
+@pytest.mark.parametrize("packed", [0, 1 << 30])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_base_that_stays_in_16_bits_gives_the_fp32_values_and_gradients(tmp_path, monkeypatch, dtype):
+def test_a_base_that_stays_in_16_bits_gives_the_fp32_values_and_gradients(
+    tmp_path, monkeypatch, dtype, packed
+):
+    monkeypatch.setattr(narrow, "MAX_PACKED_BYTES", packed)
     name = save_tiny_model(tmp_path, "gpt_neox")
     AutoModelForCausalLM.from_pretrained(name).to(dtype).save_pretrained(name)
     monkeypatch.setattr(narrow, "CPU_ROWS", 24)
@@ -124,15 +128,22 @@ def test_a_base_that_stays_in_16_bits_gives_the_fp32_values_and_gradients(tmp_pa
     assert_close(*(logprobs_and_gradient(each, groups) for each in (ours, plain)), atol=1e-4, rtol=1e-4)
 
 
-@needs_bf16
+@pytest.mark.parametrize(
+    ("precision", "room", "error"),
+    [("fp32", 0, 1e-5), ("fp32", 1 << 30, 1e-5), pytest.param("bf16", 1 << 30, 0.01, marks=needs_bf16)],
+)
 @torch.no_grad()
-def test_packed_layers_give_the_same_states_and_follow_training(any_tiny):
-    trunk = LanguageModel.load(any_tiny, choose_placement("cpu", "bf16"), 1, trainable=True).trunk
+def test_packed_layers_give_the_same_states_and_follow_training(
+    any_tiny, monkeypatch, precision, room, error
+):
+    monkeypatch.setattr(cpu_kernels, "LEAST_PACKED_ELEMENTS", 0)
+    monkeypatch.setattr(cpu_kernels, "MAX_PACKED_BYTES", room)
+    trunk = LanguageModel.load(any_tiny, choose_placement("cpu", precision), 1, trainable=True).trunk
     ids = torch.arange(1, 21)[None]
     for _ in range(2):
         plain = trunk(ids).last_hidden_state.float()
         with cpu_kernels.packed_layers(trunk):
-            assert (trunk(ids).last_hidden_state - plain).norm() < 0.01 * plain.norm()
+            assert (trunk(ids).last_hidden_state - plain).norm() < error * plain.norm()
         for weight in trunk.parameters():
             weight.mul_(-1.5 if weight.requires_grad else 1)
 

@@ -20,6 +20,8 @@ from preftune.runner.trying import Bench
 
 # PyTorch reads this at its first allocation. Huge pages make `return_freed_memory` cost no time.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# Read when PyTorch loads. A thread that spins holds up the rest whenever another program takes a core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 __all__ = [
     "Bench",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
@@ -13,6 +14,7 @@ from preftune.compute import ranks
 from preftune.compute.device import Placement
 from preftune.compute.memory import return_freed_memory
 from preftune.lm import loading
+from preftune.lm.narrow import pack_narrow_layers
 from preftune.lm.token_head import head_maker
 
 
@@ -27,7 +29,7 @@ class Base:
     """Hold on to it for as long as a view of it is in use."""
 
     def __init__(self, name: str, placement: Placement, revision: str | None) -> None:
-        self.name = name
+        self.name, self._is_packed = name, False
         self._model = loading.load_model(
             AutoModelForCausalLM, name, placement.device, revision=revision, narrow=True
         )
@@ -36,12 +38,19 @@ class Base:
         return_freed_memory(trunk)
         self.head_at = cache(partial(make_head, dtype=trunk.dtype))  # takes a temperature
 
+    def prepare_for_passes(self) -> None:
+        """Worth its seconds only if the model is to run, which an export's is not."""
+        if not self._is_packed and self._model.base_model.dtype == torch.float32:
+            pack_narrow_layers(self._model.base_model)
+        self._is_packed = True
+
     def view(self) -> PreTrainedModel:
         """Modules of its own, to which an adapter can be added, around the shared weights."""
         return copy_sharing_frozen(self._model)
 
     def lower_trunk(self, depth: int) -> PreTrainedModel:
         """A view that ends after this many layers."""
+        self.prepare_for_passes()
         trunk = self.view().base_model
         for module in trunk.modules():
             if isinstance(module, nn.ModuleList) and len(module) == trunk.config.num_hidden_layers:

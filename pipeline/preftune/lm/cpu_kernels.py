@@ -1,4 +1,4 @@
-"""Quicker stand-ins for what PyTorch does slowly in bf16 on a CPU. They plug into stock modules."""
+"""Quicker stand-ins for what PyTorch does slowly on a CPU. They plug into stock modules."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,11 +11,11 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
-from preftune.lm.narrow import NarrowLinear
+from preftune.lm.narrow import MAX_PACKED_BYTES, NarrowLinear
 
 ATTENTION = "preftune_sdpa"
 QUERY_BLOCK = 96
-MAX_PACKED_BYTES = 1 << 30  # packing makes a second copy
+LEAST_PACKED_ELEMENTS = 1 << 18  # of an fp32 layer. For fewer, a call to oneDNN costs more than it saves
 PACKED_FOR_ROWS = 64  # a hint for the layout; any number of rows works
 
 
@@ -36,30 +36,39 @@ def install(trunk: PreTrainedModel, dtype: torch.dtype) -> None:
             module.approximate = "none"
 
 
-def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """For inference. The weight is laid out for the matrix units once, instead of at every call."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), PACKED_FOR_ROWS)
-    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+def quick_linear(weight: Tensor, bias: Tensor | None, pack: bool) -> Callable[[Tensor], Tensor] | None:
+    """For inference, where oneDNN is quicker: in fp32, 2 to 3 times for the few rows of a decoding step.
+
+    Packing lays the weight out for the matrix units once, instead of at every call.
+    """
+    is_x86 = (
+        weight.is_cpu and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
+    )
+    suits_fp32 = is_x86 and weight.dtype == torch.float32 and weight.numel() >= LEAST_PACKED_ELEMENTS
+    if not (suits_fp32 or (pack and applies_to(weight))):
+        return None
+    weight = weight.detach()
+    weight = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS) if pack else weight
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 @contextmanager
 def packed_layers(trunk: PreTrainedModel) -> Iterator[None]:
     """A trunk that is being trained is packed for this block only, and a frozen one for good."""
-    layers = [
-        layer
-        for layer in trunk.modules()
-        if type(layer) in (nn.Linear, NarrowLinear, Conv1D) and "forward" not in vars(layer)
-    ]
-    is_small = sum(layer.weight.nbytes for layer in layers) <= MAX_PACKED_BYTES
-    if not (is_small and applies_to(trunk.get_input_embeddings().weight)):
-        layers = []
+    layers = [layer for layer in trunk.modules() if type(layer) in (nn.Linear, NarrowLinear, Conv1D)]
+    pack, replaced = sum(layer.weight.nbytes for layer in layers) <= MAX_PACKED_BYTES, []
+    dtype = trunk.get_input_embeddings().weight.dtype
     for layer in layers:
-        layer.forward = packed_linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+        is_free = "forward" not in vars(layer) and weight.dtype == dtype and (pack or weight.is_contiguous())
+        if is_free and (forward := quick_linear(weight, layer.bias, pack)):
+            layer.forward = forward
+            replaced.append(layer)
     try:
         yield
     finally:
         if any(weight.requires_grad for weight in trunk.parameters()):
-            for layer in layers:
+            for layer in replaced:
                 del layer.forward
 
 

@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -60,25 +61,51 @@ def _loading(name: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+class _Entry(NamedTuple):
+    base: str | None  # if it is an adapter
+    commit: str | None  # if it is a whole model on the Hub
+
+
 def adapter_base(name: str) -> str | None:
     """The model that `name` adapts, if it is a peft adapter."""
-    with _loading(name):
-        if Path(name, "config.json").is_file() or not (config := find_adapter_config_file(name)):
-            return None
-        return read_json(Path(config))["base_model_name_or_path"]
+    return _entry(name).base
 
 
 def hub_revision(name: str) -> str | None:
     """The commit of a Hub model, which names its snapshot in the cache. None for a folder or an adapter."""
-    if Path(name).is_dir() or adapter_base(name):
-        return None
+    return _entry(name).commit
+
+
+def _entry(name: str) -> _Entry:
+    return _look_up(name) if Path(name).is_dir() else _look_up_once(name)
+
+
+def _look_up(name: str) -> _Entry:
     with _loading(name):
-        return Path(cached_file(name, "config.json")).parent.name
+        if not Path(name, "config.json").is_file() and (adapter := find_adapter_config_file(name)):
+            return _Entry(read_json(Path(adapter))["base_model_name_or_path"], None)
+        return _Entry(
+            None, None if Path(name).is_dir() else Path(cached_file(name, "config.json")).parent.name
+        )
+
+
+_look_up_once = cache(_look_up)  # so a process keeps to one commit
+_fetched: set[object] = set()
+
+
+def _pretrained(auto_class: Any, name: str, revision: str | None = None, **options: Any) -> Any:
+    """Only the first time asks the Hub: its answers were a third of a small run's time."""
+    key = auto_class, name, (revision := revision or hub_revision(name))
+    loaded = auto_class.from_pretrained(
+        name, revision=revision, local_files_only=key in _fetched, trust_remote_code=False, **options
+    )
+    _fetched.add(key)
+    return loaded
 
 
 def load_config(name: str) -> Any:
     with _loading(name):
-        return AutoConfig.from_pretrained(adapter_base(name) or name, trust_remote_code=False)
+        return _pretrained(AutoConfig, adapter_base(name) or name)
 
 
 def keep_layers(config: Any, count: int) -> None:
@@ -91,7 +118,7 @@ def load_tokenizer(name: str, chat: Chat = AS_PUBLISHED) -> PreTrainedTokenizerB
     config = load_config(name)
     with _loading(name):
         source = name if Path(name, "tokenizer_config.json").is_file() else adapter_base(name) or name
-        tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
+        tokenizer = _pretrained(AutoTokenizer, source, config=config)
     if not chat.template:
         tokenizer.chat_template = None
     if chat.system:
@@ -125,15 +152,8 @@ def load_model(
             adapted = load_adapter(load_model(whole, base, torch.device("cpu"), config), name)
             merged = adapted.merge_and_unload()  # so that it is part of ρ
             return (merged.base_model if auto_class is AutoModel else merged).to(device).eval()
-        model, report = auto_class.from_pretrained(
-            name,
-            config=config,
-            revision=revision,
-            dtype="auto" if narrow else torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        options = {"dtype": "auto" if narrow else torch.float32, "use_safetensors": True, "config": config}
+        model, report = _pretrained(auto_class, name, revision, output_loading_info=True, **options)
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {min(report['missing_keys'])}")
     if narrow:

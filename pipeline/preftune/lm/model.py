@@ -66,6 +66,7 @@ class LanguageModel:
         if not (config.lora.rank or adapter):
             return cls.load(name, where, temperature, trainable=trainable, chat=config.chat)
         tokenizer, base = load_tokenizer(name, config.chat), frozen_base(name, where)
+        base.prepare_for_passes()
         trunk = (model := base.view()).base_model
         if adapter:
             load_adapter(model, adapter, trainable)

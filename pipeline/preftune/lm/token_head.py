@@ -36,9 +36,9 @@ class TokenHead:
         shifted = (weight - (0 if cap else weight.mean(0))).div_(temperature).to(dtype)
         self.weight = pad(shifted, (0, 0, 0, padding)) if padding else shifted
         self.bias = pad((bias / temperature).to(dtype), (0, padding), value=torch.finfo(dtype).min / 2)
-        self._linear: Callable[[Tensor], Tensor] = partial(linear, weight=self.weight, bias=self.bias)
-        if cpu_kernels.applies_to(self.weight):
-            self._linear = cpu_kernels.packed_linear(self.weight, self.bias)
+        # In fp32, packing gains too little to pay for a second copy.
+        quick = cpu_kernels.quick_linear(self.weight, self.bias, pack=dtype != torch.float32)
+        self._linear = quick or partial(linear, weight=self.weight, bias=self.bias)
 
     def logits(self, states: Tensor) -> Tensor:
         logits = self._linear(states)
