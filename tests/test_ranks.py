@@ -1,8 +1,11 @@
-"""Two CPU processes under torchrun against one."""
+"""Two CPU processes against one, started by the commands in the manual."""
 
 import json
+import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import weights
@@ -13,8 +16,10 @@ from preftune import run_all, run_stage
 from preftune.run.plan import Plan
 
 pytestmark = pytest.mark.xdist_group("ranks")  # they share a port
+MANUAL = (Path(__file__).parent.parent / "docs" / "your-task.md").read_text("utf-8")
+ONE_NODE, ACCELERATE, TWO_NODES = re.findall(r"^(?:torchrun|accelerate) .*", MANUAL, re.MULTILINE)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-# On the second rank, it fails once it has been called often enough.
+# On the second rank, it fails or dies once it has been called often enough.
 FAILING = """
 import os
 calls = 0
@@ -23,13 +28,19 @@ def score(prompt, reply):
     calls += 1
     if os.environ.get("RANK") == "1" and calls > int(os.environ.get("FAIL_AFTER", 10**9)):
         return float("nan")
+    if os.environ.get("RANK") == "1" and calls > int(os.environ.get("DIE_AFTER", 10**9)):
+        os.kill(os.getpid(), 9)
     return len(reply)
 """
 
 
-def on_two_ranks(run):
-    command = [*TORCHRUN, "-m", "preftune", "run", "smoke", "--dir", run.folder]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+def command(line, run, node=0):
+    program, *arguments = shlex.split(line.replace("$NODE", str(node)).replace("$HOST", "127.0.0.1"))
+    return [Path(sys.executable).with_name(program), *arguments[:-1], run.folder]
+
+
+def on_two_ranks(run, line=ONE_NODE):
+    return subprocess.run(command(line, run), capture_output=True, text=True, timeout=200)
 
 
 # With 3 prompts a batch, the ranks' shares are uneven; in 3 minibatches, one rank's are always empty.
@@ -59,7 +70,7 @@ def test_two_ranks_warm_start_as_one_does(make_run, tiny, tmp_path):
     settings |= {"warm_start__epochs": 3, "warm_start__examples": 8, "warm_start__lr": 0.01}
     one, two = make_run("one", **settings), make_run("two", **settings)
     run_stage(one, "sample")
-    done = on_two_ranks(two)
+    done = on_two_ranks(two, ACCELERATE)
     assert done.returncode == 0, done.stderr
     assert dict(two.state.records.warm_start.result) == pytest.approx(
         dict(one.state.records.warm_start.result), abs=1e-3
@@ -69,15 +80,28 @@ def test_two_ranks_warm_start_as_one_does(make_run, tiny, tmp_path):
     assert (together - alone).norm() < 0.01 * alone.norm()
 
 
-def test_an_error_on_the_second_rank_is_reported_and_the_run_resumes_exactly(make_run, tmp_path, monkeypatch):
+def test_two_nodes_report_an_error_survive_a_kill_and_resume_exactly(make_run, tmp_path, monkeypatch):
     (tmp_path / "failing.py").write_text(FAILING)
     settings = {"reward__kind": "function", "reward__function": f"{tmp_path}/failing:score"}
-    settings |= {"ppo__episodes": 128, "ppo__checkpoint_seconds": 0}
+    settings |= {"ppo__episodes": 160, "ppo__checkpoint_seconds": 0}
     whole, broken = make_run("whole", **settings), make_run("broken", **settings)
-    with monkeypatch.context() as patch:
-        patch.setenv("FAIL_AFTER", str(64 + 2 * 16))
-        assert "Error: the score is nan" in on_two_ranks(broken).stderr
-    assert "Resuming PPO at episode 64" in on_two_ranks(broken).stderr
+
+    def on_two_nodes(**environment):
+        with monkeypatch.context() as patch:
+            for name, batches in environment.items():
+                patch.setenv(name, str(64 + batches * 16))
+            first, second = (
+                subprocess.Popen(command(TWO_NODES, broken, node), stderr=subprocess.PIPE, text=True)
+                for node in (0, 1)
+            )
+        said, _ = first.communicate(timeout=200)[1], second.communicate(timeout=200)
+        return first.returncode, said
+
+    assert "Error: the score is nan" in on_two_nodes(FAIL_AFTER=2)[1]
+    code, said = on_two_nodes(DIE_AFTER=1)
+    assert code and "Resuming PPO at episode 64" in said
+    assert "Error: lost contact with another process" in said
+    assert "Resuming PPO at episode 96" in on_two_nodes()[1]
     assert on_two_ranks(whole).returncode == 0
     assert_close(weights(broken), weights(whole), atol=0, rtol=0)
 

@@ -21,6 +21,7 @@ from preftune.labels.store import Pick
 from preftune.lm.model import LanguageModel
 from preftune.ppo.preference import choice_accuracy, choice_loss
 from preftune.report.intervals import wilson_interval
+from preftune.reward import head
 from preftune.reward.classifier import Classifier
 from preftune.reward.head import Questions, estimate_prior, fit_weights
 from preftune.reward.lessons import informative
@@ -165,6 +166,19 @@ def test_a_taste_along_the_main_direction_of_meaning_takes_fewer_picks():
     assert_close(prior.scaled(features) @ taste, features @ prior.weights(taste))
 
 
+@pytest.mark.parametrize("room", [1000, 400_000])  # for no part of the features, and for half
+def test_many_picks_features_take_half_the_memory_and_give_the_same_head(tiny, monkeypatch, room):
+    model, picks, results = untrained(tiny, kind="head"), picks_of(60), []
+    for limit in (head.EXACT_BYTES, room):
+        monkeypatch.setattr(head, "EXACT_BYTES", limit)
+        questions = frozen_questions(model, picks)
+        loss = fit_head(model, picks, questions, seeded(0)).loss
+        results.append((questions.features.nbytes, loss, model.head.weight.detach().clone()))
+    (size, loss, weight), (half, rounded_loss, rounded) = results
+    assert (2 * half, rounded_loss) == (size, pytest.approx(loss, abs=0.005))
+    assert (rounded - weight).norm() < 0.02 * weight.norm()
+
+
 def test_the_surface_of_a_reply_by_hand():
     reply, empty = surface(["The cat"] * 2, ["\nA cat, a 7!", ""])
     style = [math.log(13), math.log(5), 6 / 4, 3 / 4, 1 / 4, 20 / 12, 10 / 12, 10 / 12, 1]
@@ -216,10 +230,10 @@ def test_the_learning_curve_and_the_share_of_length_by_hand():
 def test_the_choice_between_head_and_trunk_does_not_flatter_the_reported_accuracy():
     picks, reported, naive = [Pick(f"p{n}", "ab", 0) for n in range(20)], [], []
     for seed in range(400):  # two models that both guess
-        head, tuned = torch.randn(2, 20, 2, generator=seeded(seed))
-        pays, scores = choose_and_score(head, tuned, picks)
+        plain, tuned = torch.randn(2, 20, 2, generator=seeded(seed))
+        pays, scores = choose_and_score(plain, tuned, picks)
         reported.append(choice_accuracy(scores, winners(picks)))
-        naive.append(choice_accuracy(tuned if pays else head, winners(picks)))
+        naive.append(choice_accuracy(tuned if pays else plain, winners(picks)))
     assert fmean(reported) == pytest.approx(0.5, abs=0.015)
     assert fmean(naive) > 0.54
 

@@ -37,7 +37,7 @@ class Preview(NamedTuple):
     questions: list[Question]
     training_prompts: int
     held_out: int
-    seconds: float  # of the machine's work after the last answer
+    seconds: float  # of the machine's work
 
 
 class Overview(NamedTuple):

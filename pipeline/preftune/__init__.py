@@ -10,10 +10,10 @@ import os
 
 from preftune.errors import PreftuneError
 from preftune.labels.formats.ballot import Columns
-from preftune.results import Comparison, Evaluation, Status, Version
+from preftune.results import Comparison, Estimate, Evaluation, Status, Version
 from preftune.reward.model import RewardModel
 from preftune.run.opening import Run
-from preftune.runner.commands import finish, restore, run_all, run_stage
+from preftune.runner.commands import estimate, finish, restore, run_all, run_stage
 from preftune.runner.comparing import compare
 from preftune.runner.picks import export_picks, export_questions, import_picks
 from preftune.runner.trying import Bench
@@ -27,6 +27,7 @@ __all__ = [
     "Bench",
     "Columns",
     "Comparison",
+    "Estimate",
     "Evaluation",
     "PreftuneError",
     "RewardModel",
@@ -34,6 +35,7 @@ __all__ = [
     "Status",
     "Version",
     "compare",
+    "estimate",
     "export_picks",
     "export_questions",
     "finish",

@@ -143,6 +143,9 @@ class Reward(Scoring):
     def is_learned(self) -> bool:
         return self.kind in ("auto", "head", "full")
 
+    def tunes_trunk(self, picks: int) -> bool:
+        return self.kind == "full" or (self.kind == "auto" and picks >= self.trunk_from)
+
     @property
     def uses_encoder(self) -> bool:
         return self.kind in ("auto", "head") and bool(self.encoder)
@@ -169,6 +172,7 @@ class Memory(Section):
 
     microbatch_tokens: int = Field(default=0, ge=0)
     gradient_checkpointing: bool = False
+    gib: NonNegative = 0  # that a run must fit in; 0 is what this machine has
 
 
 class PPO(Section):

@@ -181,6 +181,26 @@ class Status(Result):
     next: str | None  # a command
 
 
+class Cost(Result):
+    seconds: float
+    memory: int  # the peak, in bytes
+    disk: int  # that it adds, in bytes
+
+
+class Estimate(Result):
+    """What the rest of a run will take on this machine."""
+
+    stages: dict[str, Cost]
+    answers: int  # that people have yet to give. Their time is not counted
+    device: str  # whose memory is meant
+    memory: int  # that it has
+    disk: int  # that is free
+
+    @property
+    def seconds(self) -> float:
+        return sum(cost.seconds for cost in self.stages.values())
+
+
 class Version(Result):
     """A tuned model that the run has made."""
 

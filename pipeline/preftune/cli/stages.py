@@ -1,4 +1,4 @@
-"""`preftune run`, `app`, `init`, `status`, and a command for each stage."""
+"""`preftune run`, `app`, `init`, `status`, `estimate`, and a command for each stage."""
 
 import json
 from pathlib import Path
@@ -9,10 +9,10 @@ import typer
 from preftune.cli.options import AsJson, Folder, Port, say_next
 from preftune.console import printable, say
 from preftune.run.recipes import parse_overrides, recipe_names
-lazy from preftune.report.summary import describe_other_instructions, describe_status
+lazy from preftune.report.summary import describe_estimate, describe_other_instructions, describe_status
 lazy from preftune.run.opening import Run
 lazy from preftune.runner.app.hosting import host_folder, host_labeling, host_run
-lazy from preftune.runner.commands import run_all, run_stage
+lazy from preftune.runner.commands import estimate, run_all, run_stage
 
 app = typer.Typer()
 
@@ -95,6 +95,13 @@ def status(folder: Folder, as_json: AsJson = False) -> None:
     """Show where a run stands, why any stage is out of date, and the next command."""
     now = Run(folder).status()
     print(json.dumps(now.model_dump(), indent=1) if as_json else printable("\n".join(describe_status(now))))
+
+
+@app.command("estimate")
+def show_estimate(folder: Folder, as_json: AsJson = False) -> None:
+    """Show the time, memory and disk that each remaining stage will take on this machine."""
+    costs = estimate(Run(folder))
+    print(json.dumps(costs.model_dump(), indent=1) if as_json else "\n".join(describe_estimate(costs)))
 
 
 @app.command()

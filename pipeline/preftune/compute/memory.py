@@ -6,7 +6,10 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -19,32 +22,40 @@ from preftune.errors import PreftuneError
 CPU_TOKENS, CUDA_TOKENS_A_GIB = 2048, 512
 CACHE_BYTES, LARGE_BYTES = 3 << 29, 1 << 30
 M_MMAP_THRESHOLD, SMALLEST_ACTIVATION = -3, 256 << 10
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 SIZED_FOR = 12 * 768  # layers times width, of GPT-2 124M
+
+
+def capacity(device: torch.device) -> int:
+    """In bytes: a CUDA GPU's memory, or else the machine's with its swap, or its container's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    machine = psutil.virtual_memory().total + psutil.swap_memory().total
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.is_file() else ""
+    return min(machine, int(limit)) if limit.isdecimal() else machine
 
 
 def reading_tokens(device: torch.device) -> int:
     """How many tokens a pass with no gradients takes at once."""
-    if device.type != "cuda":
-        return CPU_TOKENS
-    return CUDA_TOKENS_A_GIB * torch.cuda.get_device_properties(device).total_memory >> 30
+    return CUDA_TOKENS_A_GIB * capacity(device) >> 30 if device.type == "cuda" else CPU_TOKENS
 
 
-def microbatch_tokens(trunk: PreTrainedModel, wanted: int = 0) -> int:
+def microbatch_tokens(config: Any, device: torch.device, wanted: int = 0) -> int:
     """And a pass with gradients. By default, larger models and smaller GPUs get fewer."""
-    tokens = reading_tokens(trunk.device)
-    return wanted or min(
-        tokens, tokens * SIZED_FOR // (trunk.config.num_hidden_layers * trunk.config.hidden_size)
-    )
+    tokens, config = reading_tokens(device), config.get_text_config()
+    return wanted or min(tokens, tokens * SIZED_FOR // (config.num_hidden_layers * config.hidden_size))
 
 
-def cached_tokens(trunk: PreTrainedModel) -> int:
-    """How many tokens' keys and values sampling may hold."""
-    config, room = trunk.config.get_text_config(), CACHE_BYTES
-    if trunk.device.type == "cuda":
-        room = torch.cuda.get_device_properties(trunk.device).total_memory // 8
+def cache_room(device: torch.device) -> int:
+    """The bytes of keys and values that sampling may hold."""
+    return capacity(device) // 8 if device.type == "cuda" else CACHE_BYTES
+
+
+def cache_bytes_a_token(config: Any, itemsize: int) -> int:
+    config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    return room // (2 * config.num_hidden_layers * width * trunk.dtype.itemsize)
+    return 2 * config.num_hidden_layers * width * itemsize
 
 
 def fit_for_training(trunk: PreTrainedModel, settings: Memory) -> int:
@@ -54,7 +65,7 @@ def fit_for_training(trunk: PreTrainedModel, settings: Memory) -> int:
         for layer in trunk.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    return min(ranks.gathered(microbatch_tokens(trunk, settings.microbatch_tokens)))
+    return min(ranks.gathered(microbatch_tokens(trunk.config, trunk.device, settings.microbatch_tokens)))
 
 
 def return_freed_memory(trunk: PreTrainedModel) -> None:

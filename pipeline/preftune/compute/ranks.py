@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from preftune.errors import PreftuneError
+from preftune.errors import PreftuneError, first_line
 
 IDLE_LIMIT = timedelta(days=365)  # the other ranks wait for as long as people label
 BUCKET_ELEMENTS = 1 << 24  # summed in one exchange
@@ -69,7 +69,8 @@ def gathered[T](value: T) -> list[T]:
     if size() == 1:
         return [value]
     values: list[Any] = [None] * size()
-    dist.all_gather_object(values, on_cpu(value), _channel)
+    with _in_contact():
+        dist.all_gather_object(values, on_cpu(value), _channel)
     return values
 
 
@@ -89,7 +90,9 @@ def add_up(*tensors: Tensor) -> None:
     buckets = (total // BUCKET_ELEMENTS for total in itertools.accumulate(map(Tensor.numel, tensors)))
     for _, members in itertools.groupby(zip(buckets, tensors, strict=True), key=itemgetter(0)):
         bucket = [tensor for _, tensor in members]
-        dist.all_reduce(flat := torch.cat([tensor.flatten() for tensor in bucket]))
+        flat = torch.cat([tensor.flatten() for tensor in bucket])
+        with _in_contact():
+            dist.all_reduce(flat)
         for tensor, total in zip(bucket, flat.split([*map(Tensor.numel, bucket)]), strict=True):
             tensor.copy_(total.view_as(tensor))
 
@@ -139,7 +142,7 @@ def _serve() -> None:
     while True:
         try:
             message = _broadcast(None)
-        except RuntimeError:  # the first rank has gone, and has said why
+        except PreftuneError:  # the first rank has gone, and has said why
             raise SystemExit(1) from None
         if message is None:
             return
@@ -155,8 +158,18 @@ def _serve() -> None:
 
 def _broadcast(message: Any) -> Any:
     box = [message]
-    dist.broadcast_object_list(box, 0, _channel)
+    with _in_contact():
+        dist.broadcast_object_list(box, 0, _channel)
     return box[0]
+
+
+@contextmanager
+def _in_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        advice = "The same command goes on from the last checkpoint"
+        raise PreftuneError(f"lost contact with another process ({first_line(error)}). {advice}") from None
 
 
 @contextmanager

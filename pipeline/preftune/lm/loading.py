@@ -108,6 +108,13 @@ def load_config(name: str) -> Any:
         return _pretrained(AutoConfig, adapter_base(name) or name)
 
 
+def load_skeleton(name: str) -> PreTrainedModel:
+    """A trunk whose weights have shapes and no values. Its config keeps the checkpoint's dtype."""
+    config = load_config(name)
+    with _loading(name), torch.device("meta"):
+        return AutoModel.from_config(config, dtype=config.dtype or torch.float32)
+
+
 def keep_layers(config: Any, count: int) -> None:
     config.num_hidden_layers = count
     if getattr(config, "layer_types", None):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from preftune.compute import ranks
-from preftune.compute.memory import cached_tokens, explaining_memory
+from preftune.compute.memory import cache_bytes_a_token, cache_room, explaining_memory
 from preftune.config import Config, Sampling
 from preftune.errors import PreftuneError
 from preftune.lm.base import Source
@@ -71,7 +71,7 @@ class Sampler:
         self._require_room(encoded)
         uniforms = torch.rand(len(prompts), count, self.settings.max_tokens, 2, generator=generator)
         by_length = torch.tensor([len(prompt) for prompt in encoded]).argsort(stable=True)
-        size = self._prompts_a_batch(max(map(len, encoded)), count)
+        size = self.prompts_a_batch(max(map(len, encoded)), count)
 
         def draw_share(indices: Tensor) -> list[list[Reply]]:
             tokens = (
@@ -122,9 +122,10 @@ class Sampler:
         pairs = zip(self.model.encode(prompts), replies, strict=True)
         return [Group(prompt, [reply.tokens for reply in group]) for prompt, group in pairs]
 
-    def _prompts_a_batch(self, longest: int, count: int) -> int:
+    def prompts_a_batch(self, longest: int, count: int) -> int:
         trunk = self.model.trunk
-        fits = cached_tokens(trunk) // (longest + count * self.settings.max_tokens)
+        tokens = cache_room(trunk.device) // cache_bytes_a_token(trunk.config, trunk.dtype.itemsize)
+        fits = tokens // (longest + count * self.settings.max_tokens)
         usual = min(fits, BATCH.get(trunk.device.type, SMALL_BATCH) // count)
         return max(1, self.settings.batch // count if self.settings.batch else usual)
 

@@ -1,8 +1,9 @@
 """A run's results in plain words, for the terminal, the report and the app."""
 
+import math
 from collections.abc import Sequence
 
-from preftune.results import Comparison, Headline, Sources, Status, Validation, Version
+from preftune.results import Comparison, Cost, Estimate, Headline, Sources, Status, Validation, Version
 
 SHOWN_CHARACTERS = 60
 
@@ -15,6 +16,39 @@ def describe_reward(result: Validation) -> str:
     if result.beats_chance:
         return f"Reward model: {figures}"
     return f"the reward model is no better than chance: {figures}. It needs more or steadier labels."
+
+
+def describe_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"
+
+
+def describe_seconds(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    return (
+        f"{minutes / 60:.1f} h"
+        if minutes > 90
+        else f"{minutes} min"
+        if seconds > 90
+        else f"{math.ceil(seconds)} s"
+    )
+
+
+def describe_estimate(estimate: Estimate) -> list[str]:
+    if not (costs := estimate.stages.values()):
+        return ["Nothing is left to run."]
+    whole = Cost(
+        seconds=estimate.seconds, memory=max(c.memory for c in costs), disk=sum(c.disk for c in costs)
+    )
+    rows = [("", "time", "memory", "disk")] + [
+        (name, describe_seconds(cost.seconds), describe_bytes(cost.memory), describe_bytes(cost.disk))
+        for name, cost in (estimate.stages | {"in all": whole}).items()
+    ]
+    rows.append(
+        (f"this {estimate.device}", "", describe_bytes(estimate.memory), describe_bytes(estimate.disk))
+    )
+    lines = ["{:<10}{:>9}{:>11}{:>11}".format(*row) for row in rows]
+    lines += [f"Your time for {estimate.answers} answers is not counted."] * bool(estimate.answers)
+    return lines + ["The disk has too little room."] * (whole.disk > estimate.disk)
 
 
 def describe_labels(sources: Sources) -> str:

@@ -1,19 +1,20 @@
 """What a user can ask of a run. The command line and the Python API both come here."""
 
 # A run with nothing to do, or with no prompts, never waits for torch.
-__lazy_modules__ = ["preftune.runner.keeping", "preftune.runner.tuning"]
+__lazy_modules__ = ["preftune.runner.estimate.costs", "preftune.runner.keeping", "preftune.runner.tuning"]
 
 from contextlib import ExitStack
 
 from preftune.console import say, warn
 from preftune.errors import PreftuneError, explaining_storage
 from preftune.report.summary import describe_other_instructions
-from preftune.results import Evaluation, Version
+from preftune.results import Estimate, Evaluation, Version
 from preftune.run.needs import OPERATIONAL, Stage
 from preftune.run.opening import Run
 from preftune.run.plan import Plan
 from preftune.run.status import COMMANDS, NOT_RUN, other_instructions, outdated, require_prompts
 from preftune.run.versions import Versions
+from preftune.runner.estimate.costs import estimate_costs
 from preftune.runner.keeping import bring_back, secure_current
 from preftune.runner.steps import Runner
 from preftune.runner.tuning import keep_unfinished, set_aside_unfinished
@@ -49,6 +50,16 @@ def run_stage(run: Run, stage: str, port: int | None = None) -> None:
     with runner.working():
         _prepare_for(runner, stage)
         getattr(runner, stage)()
+
+
+def estimate(run: Run) -> Estimate:
+    """The time, memory and disk that each remaining stage will take on this machine."""
+    with explaining_storage(run.folder):
+        run.reload()
+        if outdated(Plan(run), "prompts"):
+            with (runner := Runner(run)).working():
+                runner.prompts()
+        return estimate_costs(run)
 
 
 def check_startable(run: Run) -> None:

@@ -12,6 +12,7 @@ from preftune.reward.lessons import informative
 from preftune.reward.validation import subject
 from preftune.run.opening import Run
 from preftune.run.plan import Plan
+from preftune.runner.estimate.costs import require_fit
 from preftune.tuning.metrics import require_trackers
 
 
@@ -25,6 +26,7 @@ def check_ahead(run: Run, due: Container[str]) -> None:
         _require_two_subjects(Plan(run))
         if config.reward.uses_encoder:
             check_encoder(config.reward.encoder)
+    require_fit(Plan(run))
 
 
 def _require_two_subjects(plan: Plan) -> None:

@@ -81,8 +81,7 @@ def _fit(job: Job, show: training.Show = lambda share: None) -> tuple[RewardMode
         Sampler.load(config, job.reference), job.prompts, settings.norm_samples, config.seed
     )
     picks = _lessons(job)
-    has_many = len(job.picks) >= settings.trunk_from
-    tunes_trunk = settings.kind == "full" or (settings.kind == "auto" and has_many)
+    tunes_trunk = settings.tunes_trunk(len(job.picks))
     model = RewardModel.untrained(
         job.untuned.name,
         settings,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from preftune.compute.ranks import Shared
 from preftune.compute.seeding import prompts_at, seeded
+from preftune.config import PPO
 from preftune.labels.scorers import Scorer, score_groups, win_shares
 from preftune.tuning.health import Verdict
 from preftune.tuning.tuner import Tuner
@@ -22,6 +23,10 @@ class Effort(NamedTuple):
 JUDGED, UNJUDGED = Effort(64, 4), Effort(32, 1)  # with no judge, a check only reads text statistics
 
 
+def check_gap(settings: PPO) -> int:
+    return min(max(math.ceil(settings.iterations / CHECKS_A_RUN), GAPS[0]), GAPS[1])
+
+
 class Checker:
     """Samples the validation prompts, and has a model labeler judge the replies against ρ's."""
 
@@ -29,7 +34,7 @@ class Checker:
         self.shared, self.tuner, self.judge = shared, shared.local, judge
         effort = JUDGED if judge else UNJUDGED
         self.prompts = prompts_at(prompts, 0, effort.replies, "check")
-        self.gap = min(max(math.ceil(self.tuner.settings.iterations / CHECKS_A_RUN), GAPS[0]), GAPS[1])
+        self.gap = check_gap(self.tuner.settings)
         if not self.tuner.guard.reference_replies:  # then π is still ρ
             shared.call(_set_reference_replies, self._draw(effort.reference_draws))
         self.before = self._judged(self.tuner.guard.reference_replies)

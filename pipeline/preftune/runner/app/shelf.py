@@ -1,6 +1,6 @@
 """A folder of runs: lists them, and starts a new one from what a page sends. No page names a path."""
 
-__lazy_modules__ = ["preftune.lm.loading", "preftune.runner.steps"]
+__lazy_modules__ = ["preftune.lm.loading"]
 
 import re
 import threading
@@ -16,9 +16,10 @@ from preftune.run.opening import Run
 from preftune.run.plan import Plan
 from preftune.run.recipes import Settings, read_config
 from preftune.runner.app.controls import hosted
-from preftune.runner.app.preview import sample_preview
+from preftune.runner.app.preview import QUESTIONS, keep_estimate
 from preftune.runner.app.room import MADE_IN_APP, Room
 from preftune.runner.app.worker import Worker
+from preftune.runner.commands import estimate
 from preftune.runner.steps import Runner
 from preftune_ui.project import Listed, Order
 
@@ -98,9 +99,8 @@ def _make_preview(run: Run) -> None:
     with (runner := Runner(run)).working():
         runner.check_ahead(runner.prepare())
         runner.warm_start()
-        asker = runner.asker(Plan(run))
-        _ = asker.policy  # loading takes no part in the pace
-        sample_preview(run, asker.ask)
+        runner.asker(Plan(run)).ask(QUESTIONS)
+        keep_estimate(run, estimate(run))
 
 
 def _hub_model(name: str) -> str:

@@ -1,0 +1,1 @@
+"""What the remaining stages will take on this machine."""
