@@ -1,6 +1,8 @@
 """`preftune estimate` beside what each stage then takes, in a process of its own.
 
 python scripts/bench_estimate.py quickstart [KEY=VALUE ...]
+
+The recipe needs a model as its labeler, one round and no warm start.
 """
 
 import resource

@@ -41,7 +41,9 @@ def test_the_estimate_follows_the_work_that_is_left(make_run, monkeypatch, preft
     stop_at(run, 8)
     half = estimate(run)
     assert [*half.stages] == ["ppo", "eval"]
-    assert half.stages["ppo"].seconds == pytest.approx(whole.stages["ppo"].seconds / 2, rel=0.05)
+    stop_at(run, 12)
+    left = [costs.stages["ppo"].seconds for costs in (whole, half, estimate(run))]
+    assert left[0] > 2 * left[1] == pytest.approx(4 * left[2], rel=0.01)  # the first also draws ρ's replies
     assert [*json.loads(preftune("estimate", run.folder, "--json")[1])["stages"]] == ["ppo", "eval"]
     assert "in all" in preftune("estimate", run.folder)[1]
     run_all(run)

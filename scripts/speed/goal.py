@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from work import DEVICE, OPENINGS, TEMPERATURE, Job, now
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-WIN_RATE, MAX_KL = 0.9, 10.0
+WIN_RATE, NEAR, MAX_KL = 0.9, 0.8, 10.0
 HELD_OUT, PICKS = 128, 256
 CHECK_EVERY = 128  # episodes or pairs
 
@@ -58,10 +58,10 @@ class Goal:
         scores = torch.tensor(self.score(self.tokenizer.batch_decode(replies)))
         win_rate = float(((scores[:, None] - self.before).sign() / 2 + 0.5).mean())
         kl = None
-        if win_rate >= WIN_RATE:
+        if win_rate >= NEAR:
             ours, theirs = (self._logprobs(model, inputs, replies) for model in (self.policy, self.reference))
             kl = float((ours - theirs).mean())
-            self.result["seconds"] = self.spent if kl <= MAX_KL else None
+            self.result["seconds"] = self.spent if win_rate >= WIN_RATE and kl <= MAX_KL else None
         self.result["checks"].append((seen, round(self.spent), round(win_rate, 2), kl and round(kl, 1)))
         self.start()
         return bool(self.result["seconds"]) or (kl or 0) > 1.5 * MAX_KL or self.spent > self.job.limit_seconds

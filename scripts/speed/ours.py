@@ -18,7 +18,7 @@ from preftune.results import Sources
 from preftune.reward.lessons import informative
 from preftune.reward.model import RewardModel
 from preftune.reward.training import train_on
-from preftune.run.recipes import build_config, read_config
+from preftune.run.recipes import build_config
 from preftune.stages.reward import Job as RewardJob
 from preftune.stages.reward import fit_reward
 from preftune.tuning.tuner import Tuner
@@ -66,8 +66,8 @@ def reward(job: Job) -> dict[str, Any]:
 
 
 def race(job: Job) -> dict[str, Any]:
-    """The quickstart's reward and PPO, without its cut. Only the round's checks and files are left out."""
-    config, goal = configure(job, read_config("quickstart")[1] | {"sampling.cut_at": ""}), Goal(job)
+    """The reward stage and PPO. The guard's checks and the export are left out, as the peers have none."""
+    config, goal = configure(job, {}), Goal(job)
     picks = informative([Pick(*question) for question in goal.picks()])
     goal.start()
     with TemporaryDirectory() as scratch:
