@@ -15,11 +15,12 @@ from preftune.labels.scorers import Scorer, score_groups
 from preftune.lm.base import Source
 from preftune.lm.model import LanguageModel
 from preftune.lm.packing import groups_a_pass, reply_states, shared_opening
-from preftune.lm.sampling import REDRAW_BATCH, Sampler
+from preftune.lm.sampling import Reply, Sampler
 from preftune.reward.classifier import load_scorer
 from preftune.reward.model import RewardModel
 
 MOST_PROMPTS = 8
+REDRAW_COST = 2  # in first draws: the batches are small, and the prompts are the hard ones
 SHORT_SECONDS = 3  # a quicker call is timed again, since a first one also warms up
 BACKWARD, LORA_BACKWARD = 2.0, 1.3  # in forward passes through the trunk
 
@@ -29,10 +30,16 @@ class Pace:
 
     def __init__(self, config: Config, source: Source, prompts: Sequence[str]) -> None:
         self.config, ppo, where = config, config.ppo, placement(config)
-        self.prompts = prompts_at(prompts, 0, min(MOST_PROMPTS, math.ceil(ppo.batch / CANDIDATES)), "pace")
         model, self.load = _timed(lambda: LanguageModel.of(config, source, trainable=True), once=True)
-        sampler = Sampler(model, config.sampling)
-        drawn, drawing = _timed(lambda: sampler.draw(self.prompts, CANDIDATES, seeded("pace")))
+        sampler, few = Sampler(model, config.sampling), min(MOST_PROMPTS, math.ceil(ppo.batch / CANDIDATES))
+
+        def draw(count: int) -> list[list[Reply]]:
+            self.prompts = prompts_at(prompts, 0, count, "pace")
+            return sampler.draw(self.prompts, CANDIDATES, seeded("pace"))
+
+        drawn, drawing = _timed(lambda: draw(few))
+        if drawing < SHORT_SECONDS:  # a quick model can afford surer figures
+            drawn = draw(3 * few)
         groups, self.replies = (
             sampler.groups(self.prompts, drawn),
             [[r.text for r in group] for group in drawn],
@@ -55,7 +62,7 @@ class Pace:
             states, chosen = read.states[:, :-1][read.mask], read.tokens[read.mask]
             self.logit = _timed(lambda: model.head.logprobs(states, chosen))[1] / len(chosen)
         self.token = reading / len(groups) / (self.prompt_tokens + CANDIDATES * self.reply_tokens)
-        self.waiting = max(0, drawing - self._arithmetic(len(groups), CANDIDATES))  # for each batch
+        self.waiting = max(0, drawing - self._arithmetic(few, CANDIDATES))  # for each batch
 
         self.judge_load = self.judging = self.reward_load = self.scoring = 0.0
         if config.labeler.kind == "classifier":
@@ -73,12 +80,7 @@ class Pace:
 
     def drawing_complete(self, prompts: float, count: int) -> float:
         """With the rounds that replace replies which had no place to cut."""
-        seconds, missing = self.drawing(prompts, count), prompts * count * (1 - self.shown)
-        while missing >= 1:
-            draws = min(max(missing, REDRAW_BATCH), 8 * missing)
-            seconds += self.drawing(missing, round(draws / missing))
-            missing *= (1 - self.shown) ** (draws / missing)
-        return seconds
+        return self.drawing(prompts, count) * (1 + REDRAW_COST * (1 - self.shown) / self.shown)
 
     def reading(self, prompts: float, count: int) -> float:
         """The log-probabilities of `count` replies to each prompt."""

@@ -17,7 +17,7 @@ from preftune.reward.surface import SURFACE_VIEWS
 from preftune.run.needs import Stage
 from preftune.run.plan import Plan
 
-RUNTIME = 900 << 20  # Python and its libraries, or CUDA's own
+RUNTIME = 1100 << 20  # Python and its libraries, or CUDA's own
 ACTIVATIONS = 1.2  # numbers that a token keeps for the backward pass, for each unit of `Size.widths`
 HEAP_HOLES = 1.5  # unless `return_freed_memory` acts
 TOKENIZER_BYTES, REPORT_BYTES, BYTES_A_TOKEN = 3_500_000, 150_000, 5
