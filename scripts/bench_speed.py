@@ -45,7 +45,7 @@ RACERS: dict[str, tuple[str, str, list[dict[str, float]]]] = {
     "TRL DPO": (
         "new",
         "race_dpo",
-        [{"learning_rate": 1e-4, "beta": 0.1}, {"learning_rate": 2e-4, "beta": 0.3}],
+        [{"learning_rate": 2e-4}, {"learning_rate": 1e-4, "per_device_train_batch_size": 8}],
     ),
     "TRL RewardTrainer and GRPO": ("new", "race_grpo", [{"learning_rate": 2e-4}]),
 }

@@ -17,7 +17,7 @@ from work import DEVICE, OPENINGS, TEMPERATURE, Job, now
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 WIN_RATE, NEAR, MAX_KL = 0.9, 0.8, 10.0
 HELD_OUT, PICKS = 128, 256
-CHECK_EVERY = 128  # episodes or pairs
+CHECK_SECONDS = 40  # of training
 
 
 class Goal:
@@ -49,8 +49,8 @@ class Goal:
         self.resumed_at = now()
 
     def is_settled(self, seen: int, trunk_weights: Callable[[], Mapping[str, Tensor]]) -> bool:
-        """Whether the goal is met, or is out of reach."""
-        if not seen or seen % CHECK_EVERY:
+        """Whether the goal is met, or is out of reach. `seen` counts episodes or pairs."""
+        if not seen or now() - self.resumed_at < CHECK_SECONDS:
             return False
         self.spent += now() - self.resumed_at
         self.policy.base_model.load_state_dict(trunk_weights(), strict=False)

@@ -142,7 +142,8 @@ def reward(job: Job) -> dict[str, Any]:
 
 
 def race(goal: Goal, trainer: Any) -> dict[str, Any]:
-    train(trainer, lambda step: goal.is_settled(step * goal.job.batch, trainer.model.base_model.state_dict))
+    batch, weights = trainer.args.per_device_train_batch_size, trainer.model.base_model.state_dict
+    train(trainer, lambda step: goal.is_settled(step * batch, weights))
     return goal.result
 
 

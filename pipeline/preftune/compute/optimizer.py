@@ -42,10 +42,8 @@ class MasterAdam:
         self._means = [torch.zeros_like(master) for master in self.masters]
         self._squares = [torch.zeros_like(master) for master in self.masters]
         self._sums: dict[int, Tensor] = {}  # of earlier microbatches' gradients
-        self._steps, self._scale = (
-            0,
-            FP16_SCALE if any(w.dtype == torch.float16 for w in self.weights) else 1.0,
-        )
+        self._steps = 0
+        self._scale = FP16_SCALE if any(weight.dtype == torch.float16 for weight in self.weights) else 1.0
         # On a CPU, each tensor is converted, stepped and rounded while it is still in the cache.
         is_cpu = self.masters[0].is_cpu and sum(map(Tensor.numel, self.masters)) > CACHED_ELEMENTS
         everything = range(len(self.weights))

@@ -41,11 +41,11 @@ def quick_linear(weight: Tensor, bias: Tensor | None, pack: bool) -> Callable[[T
 
     Packing lays the weight out for the matrix units once, instead of at every call.
     """
-    is_x86 = (
-        weight.is_cpu and torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
+    has_kernels = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
+    is_large_fp32 = (
+        weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= LEAST_PACKED_ELEMENTS
     )
-    suits_fp32 = is_x86 and weight.dtype == torch.float32 and weight.numel() >= LEAST_PACKED_ELEMENTS
-    if not (suits_fp32 or (pack and applies_to(weight))):
+    if not ((has_kernels and is_large_fp32) or (pack and applies_to(weight))):
         return None
     weight = weight.detach()
     weight = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS) if pack else weight

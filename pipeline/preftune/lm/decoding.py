@@ -124,9 +124,8 @@ class _Batch:
         layers = [_ReservedLayer(capacity, self.window) for _ in range(trunk.config.num_hidden_layers)]
         self.cache = Cache(layers=layers) if share else DynamicCache(config=trunk.config)
         # The GPU check runs on transformers 5.17, which has the second name.
-        self.keyword = (
-            "cache" if "cache" in inspect.signature(trunk.forward).parameters else "past_key_values"
-        )
+        has_new_name = "cache" in inspect.signature(trunk.forward).parameters
+        self.keyword = "cache" if has_new_name else "past_key_values"
         if opening:
             self._forward(
                 ids.new_tensor([prompts[0][:opening]]), positions[:1, :opening], visible[:1, :opening]

@@ -109,10 +109,8 @@ def estimate_prior(questions: Questions) -> Prior:
     blocks = [
         questions.where(numbers % stride == start) for start in range(min(stride, len(numbers), BLOCKS))
     ]
-    features, (sizes, meaning) = (
-        torch.cat([b.features[b.rows].float().cpu() for b in blocks]),
-        questions.views,
-    )
+    features = torch.cat([block.features[block.rows].float().cpu() for block in blocks])
+    sizes, meaning = questions.views
     # A taste is likelier to lie along the directions in which the replies' meanings differ most.
     meanings = features[:, sum(sizes) - meaning :]
     energies, directions = torch.linalg.eigh(meanings.T @ meanings / len(meanings))

@@ -14,8 +14,8 @@ from preftune.config import CANDIDATES, Config
 from preftune.labels.scorers import Scorer, score_groups
 from preftune.lm.base import Source
 from preftune.lm.model import LanguageModel
-from preftune.lm.packing import groups_a_pass, reply_states, shared_opening
-from preftune.lm.sampling import Reply, Sampler
+from preftune.lm.packing import Group, groups_a_pass, reply_states, shared_opening
+from preftune.lm.sampling import Sampler
 from preftune.reward.classifier import load_scorer
 from preftune.reward.model import RewardModel
 
@@ -31,30 +31,19 @@ class Pace:
     def __init__(self, config: Config, source: Source, prompts: Sequence[str]) -> None:
         self.config, ppo, where = config, config.ppo, placement(config)
         model, self.load = _timed(lambda: LanguageModel.of(config, source, trainable=True), once=True)
-        sampler, few = Sampler(model, config.sampling), min(MOST_PROMPTS, math.ceil(ppo.batch / CANDIDATES))
-
-        def draw(count: int) -> list[list[Reply]]:
-            self.prompts = prompts_at(prompts, 0, count, "pace")
-            return sampler.draw(self.prompts, CANDIDATES, seeded("pace"))
-
-        drawn, drawing = _timed(lambda: draw(few))
-        if drawing < SHORT_SECONDS:  # a quick model can afford surer figures
-            drawn = draw(3 * few)
-        groups, self.replies = (
-            sampler.groups(self.prompts, drawn),
-            [[r.text for r in group] for group in drawn],
+        self.sampler, few = (
+            Sampler(model, config.sampling),
+            min(MOST_PROMPTS, math.ceil(ppo.batch / CANDIDATES)),
         )
+        groups, drawing = _timed(lambda: self._draw(prompts, few))
+        if drawing < SHORT_SECONDS:  # a quick model can afford surer figures
+            groups = self._draw(prompts, 3 * few)
 
         opening = shared_opening([group.prompt for group in groups]) * (1 - 1 / len(groups))
+        self.longest_prompt = max(len(group.prompt) for group in groups)
         self.prompt_tokens = fmean(len(group.prompt) for group in groups) - opening
         self.reply_tokens = fmean(len(reply) for group in groups for reply in group.replies)
-        self.steps = fmean(
-            max(map(len, group.replies)) for group in groups
-        )  # a prompt's replies end together
-        self.shown = max(0.1, fmean(reply.is_shown for group in drawn for reply in group))
-        self.prompts_a_batch = lambda count: sampler.prompts_a_batch(
-            max(len(g.prompt) for g in groups), count
-        )
+        self.steps = fmean(max(map(len, group.replies)) for group in groups)  # siblings end together
         tokens = microbatch_tokens(model.trunk.config, where.device, config.memory.microbatch_tokens)
         self.groups_a_pass = groups_a_pass(groups, tokens, share=model.share_prompts)
         with torch.no_grad():
@@ -74,9 +63,8 @@ class Pace:
             self.reward_load, self.scoring = self._scorer(lambda: load_scorer(config.reward, where.device))
 
     def drawing(self, prompts: float, count: int) -> float:
-        return math.ceil(prompts / self.prompts_a_batch(count)) * self.waiting + self._arithmetic(
-            prompts, count
-        )
+        batches = math.ceil(prompts / self.sampler.prompts_a_batch(self.longest_prompt, count))
+        return batches * self.waiting + self._arithmetic(prompts, count)
 
     def drawing_complete(self, prompts: float, count: int) -> float:
         """With the rounds that replace replies which had no place to cut."""
@@ -84,19 +72,26 @@ class Pace:
 
     def reading(self, prompts: float, count: int) -> float:
         """The log-probabilities of `count` replies to each prompt."""
-        return prompts * (
-            self.prompt_tokens * self.token + count * self.reply_tokens * (self.token + self.logit)
-        )
+        return self._pass(prompts, count * self.reply_tokens)
 
     def learning(self, prompts: float, count: int) -> float:
         """The backward pass that follows `reading`."""
-        tokens = self.prompt_tokens + count * self.reply_tokens
         backward = LORA_BACKWARD if self.config.lora.rank else BACKWARD
-        return prompts * (backward * tokens * self.token + count * self.reply_tokens * self.logit)
+        return self._pass(prompts, count * self.reply_tokens, backward)
 
     def _arithmetic(self, prompts: float, count: int) -> float:
-        steps = self.steps if count > 1 else self.reply_tokens
-        return prompts * (self.prompt_tokens * self.token + count * steps * (self.token + self.logit))
+        return self._pass(prompts, count * (self.steps if count > 1 else self.reply_tokens))
+
+    def _pass(self, prompts: float, reply_tokens: float, trunk_passes: float = 1) -> float:
+        trunk = trunk_passes * (self.prompt_tokens + reply_tokens) * self.token
+        return prompts * (trunk + reply_tokens * self.logit)
+
+    def _draw(self, prompts: Sequence[str], count: int) -> list[Group]:
+        self.prompts = prompts_at(prompts, 0, count, "pace")
+        drawn = self.sampler.draw(self.prompts, CANDIDATES, seeded("pace"))
+        self.replies = [[reply.text for reply in group] for group in drawn]
+        self.shown = max(0.1, fmean(reply.is_shown for group in drawn for reply in group))
+        return self.sampler.groups(self.prompts, drawn)
 
     def _scorer(self, load: Callable[[], Scorer]) -> tuple[float, float]:
         """To load it, and to score a reply."""

@@ -32,6 +32,7 @@ class Space:
         self.size, self.trunk = Size.of(config.model), load_skeleton(config.model)
         self.device, dtype, _ = placement(config)
         self.width, self.is_cpu = dtype.itemsize, self.device.type == "cpu"
+        self.loaded = 4 if self.width == 4 else 4 + self.width  # a weight in fp32, and its rounded copy
         self.trained = config.lora.rank * self.size.widths or self.size.blocks
         tokenizer = load_tokenizer(config.model, config.chat)
         prompts = encode_prompts(tokenizer, plan.run.prompts.train[:SAMPLED_PROMPTS])
@@ -49,13 +50,10 @@ class Space:
             case "reward":
                 held = max(model + self._sampling(), self._fitting())
             case "ppo":
-                critics = 2 if ppo.critic == "separate" else 1
-                training = critics * self._training(
-                    self._tokens(ppo.batch / ppo.samples_per_prompt, ppo.samples_per_prompt)
-                )
-                copies = (
-                    (critics + 2 * self.is_cpu) * self.trained * self.width
-                )  # ρ, and the guard's last two
+                critics, siblings = 2 if ppo.critic == "separate" else 1, ppo.samples_per_prompt
+                training = critics * self._training(self._tokens(ppo.batch / siblings, siblings))
+                # Of ρ, of a critic, and of the guard's last two.
+                copies = (critics + 2 * self.is_cpu) * self.trained * self.width
                 held = model + training + copies + self._reward_model()
             case "eval":
                 held = model * (1 if config.lora.rank else 2) + self._sampling()
@@ -72,22 +70,18 @@ class Space:
                 tokens = self.prompt + CANDIDATES * config.sampling.max_tokens
                 return int(self.plan.missing_labels() * BYTES_A_TOKEN * tokens)
             case "reward":
-                return int(
-                    self._own_reward_weights() * self.width * (rounds if self.tunes_trunk else 1)
-                    + TOKENIZER_BYTES
-                )
+                copies = rounds if self.tunes_trunk else 1
+                return int(copies * self._own_reward_weights() * self.width + TOKENIZER_BYTES)
             case "ppo":  # the model, a version a round, and a checkpoint of Adam's state and the guard's
                 copies = 4 * rounds + 4 * bool(config.lora.rank) + 12 + self.width
                 is_local = Path(config.model).is_dir() and not self.plan.records.ppo  # then a copy is kept
-                return (
-                    (4 + size.stored * is_local) * size.weights + copies * self.trained + 2 * TOKENIZER_BYTES
-                )
+                whole = (4 + size.stored * is_local) * size.weights
+                return whole + copies * self.trained + 2 * TOKENIZER_BYTES
         return REPORT_BYTES if stage == "eval" else 0
 
     def _tokens(self, prompts: float, replies: int) -> float:
-        return self.opening + prompts * (
-            self.prompt - self.opening + replies * self.config.sampling.max_tokens
-        )
+        own = self.prompt - self.opening + replies * self.config.sampling.max_tokens
+        return self.opening + prompts * own
 
     def _model(self) -> float:
         size, width = self.size, self.width
@@ -96,7 +90,7 @@ class Space:
             weights = size.blocks * size.stored + size.tables * 4
         else:
             narrowest = width
-            weights = size.weights * (4 + width % 4)
+            weights = size.weights * self.loaded
         is_packed = self.is_cpu and size.blocks * narrowest <= MAX_PACKED_BYTES
         return weights + size.head * width + is_packed * size.blocks * narrowest
 
@@ -111,11 +105,8 @@ class Space:
         settings, size, config = self.config.memory, self.size, self.trunk.config
         tokens = min(tokens, memory.microbatch_tokens(config, self.device, settings.microbatch_tokens))
         kept = 2 / config.get_text_config().num_hidden_layers if settings.gradient_checkpointing else 1
-        holes = (
-            HEAP_HOLES
-            if self.is_cpu and not (self.config.lora.rank and size.blocks * size.stored > memory.LARGE_BYTES)
-            else 1
-        )
+        is_large = self.config.lora.rank and size.blocks * size.stored > memory.LARGE_BYTES
+        holes = HEAP_HOLES if self.is_cpu and not is_large else 1
         activations = tokens * size.widths * ACTIVATIONS * self.width * min(1, kept) * holes
         rows = min(tokens, CHUNK_ROWS.get(self.device.type, ACCELERATOR_CHUNK_ROWS))
         return 12 * (trained or self.trained) + activations + self._logits(rows)
@@ -132,7 +123,7 @@ class Space:
     def _reward_model(self) -> float:
         settings = self.config.reward
         encoder = 4 * Size.of(settings.encoder).blocks if settings.uses_encoder else 0
-        return self._own_reward_weights() * (4 + self.width % 4) + encoder + self._classifier(settings)
+        return self._own_reward_weights() * self.loaded + encoder + self._classifier(settings)
 
     def _own_reward_weights(self) -> float:
         settings, size = self.config.reward, self.size

@@ -51,10 +51,8 @@ class Times:
             passes = settings.kind != "full"
             passes += settings.tunes_trunk(picks) * settings.epochs * (1 + BACKWARD)
             replies = picks * (CANDIDATES * passes + 2 * settings.relevance) + settings.norm_samples
-            seconds += (
-                pace.load + pace.reward_load + pace.drawing(settings.norm_samples / CANDIDATES, CANDIDATES)
-            )
-            seconds += replies * pace.scoring + picks * FITTING_SECONDS
+            seconds += pace.drawing(settings.norm_samples / CANDIDATES, CANDIDATES)
+            seconds += pace.load + pace.reward_load + replies * pace.scoring + picks * FITTING_SECONDS
         return seconds
 
     def _ppo(self) -> float:
@@ -62,9 +60,8 @@ class Times:
         begun = plan.resumable or plan.progress
         iterations = self.rounds[-1].end - (begun.course.end if begun else 0)
         shape = ppo.batch // ppo.samples_per_prompt, ppo.samples_per_prompt
-        kept = (ppo.minibatches == 1) / math.ceil(
-            shape[0] / pace.groups_a_pass
-        )  # of the first epoch's passes
+        microbatches = math.ceil(shape[0] / pace.groups_a_pass)
+        kept = (ppo.minibatches == 1) / microbatches  # of the first epoch's passes
         trained = (1 + ppo.epochs - kept) * pace.reading(*shape) + ppo.epochs * pace.learning(*shape)
         iteration = pace.drawing(*shape) + ppo.batch * pace.scoring + pace.reading(*shape)
         iteration += trained * (2 if ppo.critic == "separate" else 1)
@@ -86,9 +83,8 @@ class Times:
     def _eval(self) -> float:
         config, pace = self.config, self.pace
         shape = min(config.eval.prompts, len(self.plan.run.prompts.held_out)), config.eval.samples
-        a_side = (
-            pace.load + pace.drawing_complete(*shape) + pace.reading(*shape) + math.prod(shape) * pace.judging
-        )
+        a_side = pace.load + pace.drawing_complete(*shape) + pace.reading(*shape)
+        a_side += math.prod(shape) * pace.judging
         a_side += pace.drawing_complete(config.eval.comparisons, 1) * self.plan.by_people
         return 2 * a_side + pace.drawing(shape[0], 1) * (
             config.serving_temperature != config.sampling.temperature
