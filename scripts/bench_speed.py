@@ -8,6 +8,7 @@
 
 For the offline form, first fill DIR: `pip download --no-deps -d DIR trl==1.12.0`, and the same for `trl`.
 `--gguf` is the same model at the same precision, for llama.cpp's `llama-batched-bench` on the PATH.
+Build that for this CPU: conda-forge's is ten times slower than Ollama's build of the same kernels.
 Each TRL gets a venv that adds only itself, so that all sides run on one PyTorch and one transformers.
 """
 
@@ -198,9 +199,9 @@ class Bench:
             if side != "ours"
             for settings in grid
         ]
-        best = min(tries, key=lambda each: attempt(*each, 0))
+        name, settings = min(tries, key=lambda each: attempt(each[0], each[1], 0))
         for seed in range(1, seeds):
-            attempt(*best, seed)
+            attempt(name, settings, seed)
 
 
 def matmul_ceiling(device: torch.device, dtype: torch.dtype) -> float:

@@ -48,7 +48,7 @@ class Times:
         settings, pace, seconds = self.config.reward, self.pace, 0.0
         for this in self.rounds:
             picks = max(this.labels, len(self.plan.picks))
-            passes = settings.kind != "full"
+            passes = float(settings.kind != "full")
             passes += settings.tunes_trunk(picks) * settings.epochs * (1 + BACKWARD)
             replies = picks * (CANDIDATES * passes + 2 * settings.relevance) + settings.norm_samples
             seconds += pace.drawing(settings.norm_samples / CANDIDATES, CANDIDATES)
