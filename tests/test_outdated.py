@@ -65,7 +65,7 @@ CHANGES = {
     "": {"device": "auto", "sampling.batch": 9, "ppo.checkpoint_seconds": 9, "ppo.trackers": ["x"]}
     | {"app.host": "::1", "app.port": 9, "app.logins": "x", "app.owner": "x", "app.hold_minutes": 9}
     | {"warm_start.after": 9}
-    | {"memory.microbatch_tokens": 9, "memory.gradient_checkpointing": True}
+    | {"memory.microbatch_tokens": 9, "memory.gradient_checkpointing": True, "memory.gib": 64}
     | {
         "labels.overlap": 3,
         "labels.overlap_share": 0.5,
