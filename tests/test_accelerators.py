@@ -1,6 +1,8 @@
 """What an accelerator needs of the code, checked without one. `gpu/` has the tests for a real one."""
 
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from preftune.lm import decoding
 from preftune.lm.loading import load_tokenizer, round_weights
 from preftune.lm.sampling import Sampler
 from preftune.lm.token_head import TokenHead
+from preftune.tuning.checkpoints import saving
 
 
 @pytest.fixture
@@ -111,3 +114,22 @@ def test_a_model_that_overflows_in_fp16_stays_in_fp32(tiny):
     before = trunk.wte.weight.mul_(1e7).clone()
     round_weights(trunk, load_tokenizer(tiny), device.Placement(torch.device("cpu"), torch.float16))
     assert_close(trunk.wte.weight, before, atol=0, rtol=0)
+
+
+def test_a_checkpoint_is_written_while_training_goes_on_and_its_error_is_not_lost():
+    history, saved, has_gone_on = [1], [], threading.Event()
+    policy = SimpleNamespace(trunk=SimpleNamespace(device=torch.device("cuda")))
+    tuner = SimpleNamespace(policy=policy, state_dict=lambda: {"history": history})
+
+    def save(state):
+        assert has_gone_on.wait(10)
+        if saved:
+            raise OSError("the disk is full")
+        saved.append(state)
+
+    with pytest.raises(OSError, match="full"), saving(save) as checkpoint:
+        checkpoint(tuner)
+        history.append(2)
+        has_gone_on.set()
+        checkpoint(tuner)
+    assert saved == [{"history": [1]}]
